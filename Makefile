@@ -1,0 +1,36 @@
+# make lab         open the course in JupyterLab
+# make test        run the tests, every notebook included
+# make lint        run ruff and mypy
+# make notebooks   re-execute the course in place, headless
+# make setup       only build the environment, as each of the others does first
+
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python -m
+
+.PHONY: lab test lint notebooks setup
+
+lab: setup
+	$(RUN) jupyterlab notebooks
+
+test: setup
+	$(RUN) pytest
+
+lint: setup
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy helpers
+
+notebooks: setup
+	$(RUN) helpers notebooks
+
+setup: $(VENV)/.installed
+
+# A failed install-te explains itself, and the course runs without it, so set-up carries on.
+$(VENV)/.installed: pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "The course needs Python 3.11 or newer. Name one: make PYTHON=python3.12"; exit 1; }
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(RUN) pip install -r requirements.txt
+	$(RUN) helpers install-te || true
+	touch $@
