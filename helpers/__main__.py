@@ -1,0 +1,39 @@
+"""The command line. Each command's module has `add_arguments(parser)` and `main(args)`."""
+
+import argparse
+import importlib
+import sys
+
+from helpers.errors import CourseError
+
+COMMANDS = {
+    "doctor": ("doctor", "say what this machine can run, and how to mend the rest"),
+    "install-te": ("te_install", "install Transformer Engine beside the installed torch"),
+    "notebooks": ("execute", "run the notebooks headless, and store their outputs"),
+    "record": ("experiments", "measure on an FP8 GPU, and write helpers/recorded/"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m helpers", description="The FP8 course's tools."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        module = importlib.import_module(f"helpers.{module_name}")
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(command=module.main)
+    args = parser.parse_args(argv)
+    try:
+        return args.command(args)
+    except CourseError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

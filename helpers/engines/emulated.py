@@ -1,0 +1,76 @@
+"""The `emulated` engine: true low-precision numerics on any device, with no gain in speed.
+
+A tensor core multiplies 8-bit values exactly and adds the products in higher precision. An FP32
+matmul of operands that were first rounded to the 8-bit grid does the same.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from helpers.engines.plain import LINEARS, Block
+from helpers.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
+from helpers.recipes import Recipe, get_recipe
+from helpers.scaling import DelayedScale
+
+
+class RoundedMatmuls(torch.autograd.Function):
+    """A linear layer's three matmuls: output, input gradient and weight gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, casts: Any, learning: bool) -> Tensor:
+        xq, wq = casts["input"](x, learning), casts["weight"](weight, learning)
+        if learning:
+            ctx.casts = casts
+            ctx.save_for_backward(
+                casts["input"].down_columns(x, xq), casts["weight"].down_columns(weight, wq)
+            )
+        return xq @ wq.T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (xq, wq), cast = ctx.saved_tensors, ctx.casts["grad"]
+        gq = cast(grad, True)
+        dx = gq @ wq if ctx.needs_input_grad[0] else None
+        dw = cast.down_columns(grad, gq).T @ xq if ctx.needs_input_grad[1] else None
+        return dx, dw, None, None
+
+
+class EmulatedLinear(nn.Linear):
+    """`nn.Linear` with every matmul operand rounded as the recipe says (by default, FP8)."""
+
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = True, recipe: str | Recipe | None = None
+    ) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.recipe = get_recipe(recipe, "fp8")
+        quantizer = QUANTIZERS[self.recipe.scaling]
+        self.casts = nn.ModuleDict({role: quantizer(self.recipe, role) for role in ROLES})
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, self.in_features).float()
+        learning = torch.is_grad_enabled()  # evaluation must leave the scales alone
+        with torch.autocast(input.device.type, enabled=False):
+            out = RoundedMatmuls.apply(rows, self.weight.float(), self.casts, learning)
+        if self.bias is not None:
+            out = out + self.bias
+        return out.view(*input.shape[:-1], self.out_features).to(input.dtype)
+
+    def scales(self) -> dict[str, DelayedScale]:
+        casts = self.casts.items()
+        return {role: cast.state for role, cast in casts if isinstance(cast, DelayedQuantizer)}
+
+
+class EmulatedBlock(Block):
+    """Everything between the linear layers stays in FP32."""
+
+    def make_linear(self, inputs: int, outputs: int) -> nn.Linear:
+        return EmulatedLinear(inputs, outputs, bias=False, recipe=self.recipe)
+
+    def scales(self) -> dict[str, DelayedScale]:
+        return {
+            f"{name}.{role}": state
+            for name in LINEARS
+            for role, state in getattr(self, name).scales().items()
+        }

@@ -1,0 +1,40 @@
+"""What every notebook begins with."""
+
+import os
+from typing import TypeVar
+
+import pandas as pd
+import torch
+
+from helpers import plots
+from helpers.errors import one_of
+from helpers.hardware import Machine, detect
+
+T = TypeVar("T")
+
+
+def start() -> Machine:
+    """Set the style of figures and tables, fix the seed, and say what this machine is."""
+    plots.use_style()
+    pd.set_option("display.max_colwidth", 120, "display.width", 140, "display.max_columns", 20)
+    torch.manual_seed(0)
+    machine = detect()
+    fp8 = "real (Transformer Engine)" if machine.has_te_fp8 else "emulated"
+    if not machine.has_te_fp8 and machine.has_fp8:
+        fp8 = "in hardware, without Transformer Engine"
+    print(f"Running on {machine.name} with torch {torch.__version__}. FP8 here is {fp8}.")
+    if machine.capability and machine.capability >= (8, 0) and not machine.has_te:
+        print("This GPU can use Transformer Engine. To add it: python -m helpers install-te")
+    return machine
+
+
+def pick(*, quick: T, cpu: T, gpu: T) -> T:
+    """An amount of work to suit the machine.
+
+    `gpu` is for FP8 tensor cores under TE, and `cpu` for everything that must emulate them.
+    FP8_COURSE_PROFILE=quick, which the tests set, takes `quick` anywhere.
+    """
+    profile = os.environ.get("FP8_COURSE_PROFILE") or "full"
+    if one_of("FP8_COURSE_PROFILE", profile, ("full", "quick")) == "quick":
+        return quick
+    return gpu if detect().has_te_fp8 else cpu

@@ -1,0 +1,69 @@
+"""Results measured on an H100, for readers who have none. Only a command writes them."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from helpers.errors import UnavailableError
+from helpers.hardware import environment
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """Measurements, by key, that know where they come from."""
+
+    data: Mapping[str, Any]
+    environment: Mapping[str, str]
+    source: str  # "recorded" or "live"
+
+    def __getitem__(self, key: str) -> Any:
+        return self.data[key]
+
+    @property
+    def label(self) -> str:
+        versions = f"torch {self.environment['torch']}"
+        if (te := self.environment.get("transformer_engine") or "")[:1].isdigit():
+            versions += f", TE {te}"
+        return f"{self.source} on {self.environment['device']} ({versions})"
+
+    def __repr__(self) -> str:
+        return f"Result({', '.join(self.data)}; {self.label})"
+
+
+def path_of(name: str) -> Path:
+    """FP8_COURSE_RECORDED names another folder, for a reader's own recordings."""
+    return Path(os.environ.get("FP8_COURSE_RECORDED") or Path(__file__).parent) / f"{name}.json"
+
+
+def load(name: str) -> Result:
+    try:
+        data = json.loads(path_of(name).read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        command = "bench" if name == "benchmark" else f"record {name}"
+        raise UnavailableError(
+            f"Nothing is recorded as {name!r}. On an FP8 GPU, run: python -m helpers {command}"
+        ) from None
+    return Result(data, data.pop("environment"), "recorded")
+
+
+def live(data: Mapping[str, Any]) -> Result:
+    return Result(data, environment(), "live")
+
+
+def save(data: Mapping[str, Any], path: Path) -> None:
+    """Write measurements with this machine's device and versions, replacing the file whole."""
+    lines = [f'"environment": {json.dumps(environment())}']
+    for key, value in data.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            # A row to a line keeps the file short and its diffs readable.
+            body = "[\n  " + ",\n  ".join(json.dumps(row) for row in value) + "\n ]"
+        else:
+            body = json.dumps(value)
+        lines.append(f"{json.dumps(key)}: {body}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text("{\n " + ",\n ".join(lines) + "\n}\n", encoding="utf-8")
+    partial.replace(path)
