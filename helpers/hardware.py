@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-from . import te_probe
-from .errors import SettingError, UnavailableError, one_of
-from .te_probe import ABSENT, RECIPES, Install, Trial
+from helpers import te_probe
+from helpers.errors import SettingError, UnavailableError, one_of
+from helpers.te_probe import ABSENT, RECIPES, Install, Trial
 
 FP8_CAPABILITY = (8, 9)
 NOT_TRIED = Trial(False, "not tried")
@@ -117,8 +117,8 @@ def detect() -> Machine:
         # The trials need gradients and draw random numbers, whatever the caller was doing.
         gpus = [torch.cuda.current_device()] if device == "cuda" else []
         with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-            fused = _too_old(capability, FP8_CAPABILITY)
-            recipes = {name: _too_old(capability, needs) for name, (needs, _) in RECIPES.items()}
+            fused = too_old(capability, FP8_CAPABILITY)
+            recipes = {name: too_old(capability, needs) for name, (needs, _) in RECIPES.items()}
             return Machine(
                 device=device,
                 name=device_name(device),
@@ -229,7 +229,7 @@ def _memory_gib(device: str) -> float | None:
     return None
 
 
-def _too_old(capability: tuple[int, int] | None, needs: tuple[int, int]) -> str:
+def too_old(capability: tuple[int, int] | None, needs: tuple[int, int]) -> str:
     """Why a trial is pointless on this device, or an empty string."""
     if capability is not None and capability >= needs:
         return ""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from .errors import SettingError, UnavailableError, one_of
-from .hardware import Machine, detect
-from .te_probe import RECIPES, Trial
+from helpers.errors import SettingError, UnavailableError, one_of
+from helpers.hardware import FP8_CAPABILITY, NOT_TRIED, Machine, detect, too_old
+from helpers.te_probe import RECIPES, Trial
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "fp8")
 SCALINGS = ("delayed", "current", "block", "none")
@@ -15,6 +15,8 @@ ENGINES = {
     "te": ("bf16", "fp8"),
     "fused": ("fp8",),
 }
+# The engines that run real FP8 kernels, and the scalings that they have.
+_FP8_SCALINGS = {"te": ("delayed", "current", "block"), "fused": ("delayed",)}
 # The compute capability at which each format got tensor cores.
 _FP16, _BF16 = (7, 0), (8, 0)
 
@@ -102,15 +104,16 @@ def _best_engine(machine: Machine, precision: str, scaling: str) -> tuple[str, s
 
 def _runs(machine: Machine, precision: str, engine: str, scaling: str) -> Trial:
     """Whether an engine that computes this precision can do so on this machine."""
+    if engine not in _FP8_SCALINGS:
+        return Trial(True)
+    if precision == "fp8" and scaling not in _FP8_SCALINGS[engine]:
+        return Trial(False, f"the {engine} engine has no scaling={scaling!r}")
     if engine == "fused":
-        return (
-            machine.fused if scaling == "delayed" else Trial(False, "it has only delayed scaling")
-        )
-    if engine == "te":
-        if precision == "fp8" and scaling == "none":
-            return Trial(False, "Transformer Engine has no recipe without scaling")
-        return machine.recipes.get(_recipe(precision, scaling), Trial(False, "not tried"))
-    return Trial(True)
+        trial, needs = machine.fused, FP8_CAPABILITY
+    else:
+        recipe = _recipe(precision, scaling)
+        trial, needs = machine.recipes.get(recipe, NOT_TRIED), RECIPES[recipe][0]
+    return trial or Trial(False, too_old(machine.capability, needs) or trial.reason)
 
 
 def _recipe(precision: str, scaling: str) -> str:
@@ -125,7 +128,7 @@ def _require(machine: Machine, precision: str, engine: str, scaling: str) -> Non
             f"The {engine} engine computes {', '.join(ENGINES[engine])}, not {precision}. "
             f"Use engine='auto' or {able}."
         )
-    scalings = {"fused": ("delayed",), "te": ("delayed", "current", "block")}.get(engine, SCALINGS)
+    scalings = _FP8_SCALINGS.get(engine, SCALINGS)
     if precision == "fp8" and scaling not in scalings:
         raise SettingError(
             f"The {engine} engine has {', '.join(scalings)} scaling, not {scaling!r}. "

@@ -1,0 +1,27 @@
+"""Report what this machine can run, what the course will use, and how to mend a broken install."""
+
+import argparse
+
+from helpers.hardware import Machine, detect, report_line
+from helpers.ladder import choose
+
+
+def report(machine: Machine) -> str:
+    """The machine's description, then the rung of the ladder that each request lands on."""
+    lines = [str(machine), ""]
+    for precision in ("auto", "fp8", "bf16"):
+        choice = choose(precision, machine=machine)
+        outcome = f"{choice.precision} on the {choice.engine} engine. {choice.reason}"
+        lines.append(report_line(f'precision="{precision}"', outcome))
+    return "\n".join(lines)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The doctor has no options."""
+
+
+def main(args: argparse.Namespace) -> int:
+    """Exit with 1 only for a broken Transformer Engine: the course runs without one."""
+    machine = detect()
+    print(report(machine))
+    return int(machine.te.status == "broken")

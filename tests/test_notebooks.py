@@ -1,0 +1,110 @@
+"""Run every notebook and its solutions under nbval, and check how each is built."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+ROOT = Path(__file__).resolve().parent.parent
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+CHECKED = "nbval-check-output"
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def cells(path, kind):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == kind]
+
+
+def prose(path):
+    return "\n\n".join(cell.source for cell in cells(path, "markdown"))
+
+
+def solutions(path):
+    folds = re.findall(r"<summary>Solution</summary>(.*?)</details>", prose(path), re.S)
+    return [code for fold in folds for code in re.findall(r"```python\n(.*?)```", fold, re.S)]
+
+
+def nbval(notebook, folder):
+    """Run a notebook in `folder`, comparing its checked cells with the outputs stored in it."""
+    nbformat.write(notebook, folder / "copy.ipynb")
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "-x", "copy.ipynb"],
+        cwd=folder,
+        env=os.environ | {"FP8_COURSE_PROFILE": "quick", "PYTHONPATH": search_path},
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+
+
+def test_the_course_is_here():
+    assert len(NOTEBOOKS) >= 6
+
+
+@each_notebook
+def test_runs_with_its_solutions(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    notebook.cells += [new_code_cell(source) for source in solutions(path)]
+    result = nbval(notebook, tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    # nbval turns the cells after a time-out into expected failures, so count the passes.
+    count = sum(cell.cell_type == "code" for cell in notebook.cells)
+    assert re.search(rf"\b{count} passed", result.stdout), result.stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [("print(2)", None), ("print(3)", "mismatch 'stdout'"), ("1 / 0", "ZeroDivisionError")],
+    ids=["unchanged", "changed output", "failing cell"],
+)
+def test_nbval_catches_a_broken_notebook(source, complaint, tmp_path):
+    cell = new_code_cell(source, execution_count=1, outputs=[new_output("stream", text="2\n")])
+    cell.metadata.tags = [CHECKED] if "print" in source else []
+    result = nbval(new_notebook(cells=[cell]), tmp_path)
+    assert result.returncode == (1 if complaint else 0), result.stdout
+    assert (complaint or "1 passed") in result.stdout
+
+
+@each_notebook
+def test_is_a_lesson(path):
+    opening = cells(path, "markdown")[0].source
+    assert opening.startswith(f"# {int(path.name[:2])}. ")
+    assert "**The question.**" in opening and "**The answer.**" in opening
+    assert re.findall(r"^## (.*)", prose(path), re.M)[-2:] == ["Summary", "Exercises"]
+    assert 2 <= len(solutions(path)) == prose(path).count("<summary>Solution") <= 3
+    assert all("assert " in source for source in solutions(path))
+    assert cells(path, "code")[0].source == cells(NOTEBOOKS[0], "code")[0].source
+    for target in re.findall(r"\]\(([\w./-]+\.(?:ipynb|md|py))[#)]", prose(path)):
+        assert (path.parent / target).exists(), target
+
+
+@each_notebook
+def test_is_plain_python_with_no_way_around_nbval(path):
+    for cell in cells(path, "code"):
+        ast.parse(cell.source)  # refuses magics: nbval has passed a failing cell that had one
+        assert "NBVAL_" not in cell.source
+        assert not {"nbval-skip", "raises-exception"} & set(cell.metadata.get("tags", []))
+
+
+@each_notebook
+def test_is_stored_with_clean_outputs(path):
+    code = cells(path, "code")
+    # nbval compares nothing in a cell that was never run.
+    counts = [cell.execution_count for cell in code]
+    assert counts == list(range(1, len(code) + 1)), "run it top to bottom: make notebooks"
+    checked = [cell for cell in code if CHECKED in cell.metadata.get("tags", [])]
+    assert checked and all(cell.outputs for cell in checked)
+    assert path.stat().st_size < 1_000_000
+    texts = [prose(path), *(cell.source for cell in code)]
+    for output in (output for cell in code for output in cell.outputs):
+        assert output.output_type != "error" and output.get("name") != "stderr", output
+        texts += [output.get("text", ""), output.get("data", {}).get("text/plain", "")]
+    local_path = r"(?<![\w.])/(?:home|root|tmp|work|Users|usr|opt)/\S*|\b[A-Z]:\\\w+"
+    assert not re.findall(local_path, "\n".join(texts))
