@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 import torch
@@ -53,7 +54,7 @@ class Format:
 
     def decode(self, code: int) -> float:
         """The value of a bit pattern."""
-        if not 0 <= code < 2**self.bits:
+        if not isinstance(code, Integral) or not 0 <= code < 2**self.bits:
             raise SettingError(f"{self.name} has no code {code}. Give 0 to {2**self.bits - 1}.")
         sign, rest = divmod(code, 2 ** (self.bits - 1))
         exponent, mantissa = divmod(rest, 2**self.mantissa_bits)
@@ -96,6 +97,17 @@ def get_format(name: str) -> Format:
     return FORMATS[one_of("format", name, FORMATS)]
 
 
+def real_tensor(x: object) -> Tensor:
+    """`x` as a tensor. Python's numbers keep all their 64 bits."""
+    try:
+        tensor = x if isinstance(x, Tensor) else torch.as_tensor(x, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError):
+        tensor = None
+    if tensor is None or tensor.is_complex():
+        raise SettingError(f"Cannot round this {type(x).__name__}. Give a tensor of real numbers.")
+    return tensor
+
+
 def grid_step(x: Tensor, fmt: Format) -> Tensor:
     """The gap between the two values of `fmt` on either side of each FP32 or FP64 element."""
     # Keeping only the exponent bits leaves the power of two just below |x|.
@@ -112,7 +124,7 @@ def snap_(x: Tensor, fmt: Format) -> Tensor:
     return x.div_(step).round_().mul_(step)
 
 
-def round_to(x: Tensor, fmt: str, *, saturate: bool = True) -> Tensor:
+def round_to(x: Tensor | float, fmt: str, *, saturate: bool = True) -> Tensor:
     """Round to the nearest value of a format, ties to even, and return it as FP32.
 
     Values beyond the format's range become its largest value. With `saturate=False` they become
@@ -120,8 +132,7 @@ def round_to(x: Tensor, fmt: str, *, saturate: bool = True) -> Tensor:
     NaN stays NaN. The result carries no gradient.
     """
     target = get_format(fmt)
-    if not isinstance(x, Tensor):
-        x = torch.as_tensor(x, dtype=torch.float64)
+    x = real_tensor(x)
     # FP64 is rounded directly: passing through FP32 first could turn a near-tie into a tie.
     x = x.detach().to(torch.float64 if x.dtype == torch.float64 else torch.float32, copy=True)
     if saturate or target.specials == "none":

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.errors import one_of
-from helpers.formats import FORMATS, Format, get_format, grid_step, snap_
+from helpers.formats import FORMATS, Format, get_format, grid_step, real_tensor, snap_
 
 FP32 = FORMATS["fp32"]
 FP8_BLOCK = 128
@@ -44,10 +44,14 @@ class DelayedScale(NamedTuple):
     history: Tensor
 
     def update(self, fmt: Format, margin: int) -> None:
-        """End a step: choose the next scale, and forget the oldest amax."""
+        """End a step: choose the next scale, and forget the oldest amax.
+
+        As in TE, a tensor that was all zeros, or was not used, keeps its scale and its history.
+        """
+        seen = self.history[0] != 0
         largest = self.history.nan_to_num(nan=0.0, posinf=torch.inf).amax(0)
-        self.scale.copy_(scale_for(largest, fmt, margin, old=self.scale))
-        self.history.copy_(self.history.roll(-1, 0))
+        self.scale.copy_(scale_for(largest * seen, fmt, margin, old=self.scale))
+        self.history.copy_(torch.where(seen, self.history.roll(-1, 0), self.history))
         self.history[0].zero_()
 
 
@@ -91,7 +95,7 @@ def fake_quantize(x: Tensor, scheme: str, *, fmt: str = "e4m3") -> Tensor:
     "fp8-tensor" has one scale; "fp8-block" has one for every 128 values of the last dimension.
     """
     one_of("scheme", scheme, ("fp8-tensor", "fp8-block"))
-    x, target = torch.as_tensor(x).detach().float(), get_format(fmt)
+    x, target = real_tensor(x).detach().float(), get_format(fmt)
     if scheme == "fp8-tensor":
         return quantize_dequantize(x, scale_for(amax(x), target), target)
     return quantize_fp8_blocks(x, target, (1, FP8_BLOCK), power_of_two=False)
