@@ -32,16 +32,13 @@ class TrainStep:
         optimizer: str = "adamw",
         clip: float | None = 1.0,
         graph: bool = True,
-        compile: bool = False,
     ) -> None:
         self.model, self.clip = model, clip
         self.optimizer = make_optimizer(model, optimizer, model.size.lr)
         self.scaler = torch.amp.GradScaler(
             model.device.type, enabled=model.choice.precision == "fp16"
         )
-        self.loss: Callable[[Tensor, Tensor], Tensor] = model.loss
-        if compile:
-            self.loss = torch.compile(model.loss, dynamic=False)
+        self.loss: Callable[[Tensor, Tensor], Tensor] = model.loss  # or a compiled version of it
         self.wants_graph = graph and model.device.type == "cuda"
         self.graph: torch.cuda.CUDAGraph | None = None
         self.calls = 0

@@ -18,6 +18,7 @@ else:
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "te: needs Transformer Engine with FP8")
+    config.addinivalue_line("markers", "fused: needs FP8 tensor cores and Triton")
 
 
 def pytest_runtest_setup(item):
@@ -27,3 +28,5 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("te") and not detect().has_te_fp8:
         pytest.skip(f"needs Transformer Engine with FP8: {detect().recipes['delayed'].reason}")
+    if item.get_closest_marker("fused") and not detect().fused:
+        pytest.skip(f"needs the fused engine: {detect().fused.reason}")

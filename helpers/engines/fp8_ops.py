@@ -1,0 +1,157 @@
+"""The fused engine's vocabulary: each function allocates its results and launches one kernel."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from helpers.engines import kernels
+
+TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
+# Launch shapes, tuned on an H100.
+TILE = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
+GELU = {"BLOCK": 8192, "num_warps": 8}
+NORM = {"elements": 8192, "num_warps": 8}
+NORM_BACKWARD = {"elements": 4096, "num_warps": 8, "programs": 264}
+
+
+class Slot(NamedTuple):
+    """How one tensor is cast in this step, and where its amax goes (None: nowhere)."""
+
+    dtype: torch.dtype
+    inverse_scale: Tensor
+    amax: Tensor | None
+
+
+class Fp8(NamedTuple):
+    """A matrix that stands for `data * inverse_scale`."""
+
+    data: Tensor
+    inverse_scale: Tensor
+
+
+class Norm(NamedTuple):
+    """All that it takes to compute a LayerNorm's output again from its input."""
+
+    mean: Tensor
+    rstd: Tensor
+    gain: Tensor
+    shift: Tensor
+
+
+def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    """a @ b.T: FP8 tensor cores want both operands laid out along the sum.
+
+    `fast` leaves the whole sum in the tensor core's short accumulator, as TE does going forward.
+    """
+    return torch._scaled_mm(
+        a.data, b.data.T, a.inverse_scale, b.inverse_scale, out_dtype=dtype, use_fast_accum=fast
+    )
+
+
+def empty(like: Tensor, slot: Slot, *shape: int) -> Fp8:
+    return Fp8(like.new_empty(shape, dtype=slot.dtype), slot.inverse_scale)
+
+
+def empty_transpose(like: Tensor, slot: Slot, height: int, width: int) -> Fp8:
+    """The length of an FP8 matmul's sum must be a multiple of 16."""
+    return empty(like, slot, width, height + -height % 16)
+
+
+def launch_cast(
+    slot: Slot,
+    x: Tensor | None,
+    rows: Tensor | None,
+    columns: Tensor | None,
+    norm: Norm | None = None,
+    kept: Fp8 | None = None,
+) -> None:
+    height, width = kept.data.shape if kept else x.shape  # type: ignore[union-attr]
+    tiles = triton.cdiv(height, TILE["ROWS"]) * triton.cdiv(width, TILE["COLUMNS"])
+    kernels.cast_tile[(tiles,)](
+        *(x, rows, columns, slot.inverse_scale, slot.amax),
+        *(norm or [None] * 4),
+        *(kept or [None] * 2),
+        *(height, width, 0 if rows is None else rows.stride(0), height + -height % 16),
+        TRITON_DTYPES[slot.dtype],
+        **TILE,
+    )
+
+
+def cast(x: Tensor, slot: Slot) -> Fp8:
+    out = empty(x, slot, *x.shape)
+    launch_cast(slot, x.contiguous(), out.data, None)
+    return out
+
+
+def cast_gradient(parts: list[Tensor], slot: Slot, gelu_of: Fp8 | None = None) -> tuple[Fp8, Fp8]:
+    """A gradient and its transpose. It may come in `parts`, side by side, or through a GELU."""
+    (height, width), count = parts[0].shape, len(parts)
+    rows = empty(parts[0], slot, height, count * width)
+    columns = empty_transpose(parts[0], slot, height, count * width)
+    for part, into_rows, into_columns in zip(
+        parts, rows.data.split(width, 1), columns.data.split(width, 0), strict=True
+    ):
+        launch_cast(slot, part.contiguous(), into_rows, into_columns, kept=gelu_of)
+    return rows, columns
+
+
+def rebuild(x: Tensor, slot: Slot, norm: Norm | None = None) -> Fp8:
+    """The FP8 transpose of x, or of LayerNorm(x). Forward has already recorded the amax."""
+    out = empty_transpose(x, slot, *x.shape)
+    launch_cast(slot._replace(amax=None), x.contiguous(), None, out.data, norm)
+    return out
+
+
+def rebuild_gelu(kept: Fp8, slot: Slot) -> Fp8:
+    """The FP8 transpose of GELU(kept)."""
+    out = empty_transpose(kept.data, slot, *kept.data.shape)
+    launch_cast(slot._replace(amax=None), None, None, out.data, kept=kept)
+    return out
+
+
+def gelu_cast(x: Tensor, slot: Slot, kept_slot: Slot) -> tuple[Fp8, Fp8]:
+    """GELU(x) and x, both in FP8."""
+    out, kept = empty(x, slot, *x.shape), empty(x, kept_slot, *x.shape)
+    kernels.gelu_cast[(triton.cdiv(x.numel(), GELU["BLOCK"]),)](
+        x, *out, slot.amax, *kept, kept_slot.amax, x.numel(), **GELU
+    )
+    return out, kept
+
+
+def whole_rows(width: int, tuning: dict[str, int]) -> dict[str, int]:
+    columns = triton.next_power_of_2(width)
+    rows = max(tuning["elements"] // columns, 1)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": tuning["num_warps"]}
+
+
+def norm_cast(x: Tensor, gain: Tensor, shift: Tensor, slot: Slot) -> tuple[Fp8, Norm]:
+    (height, width), out = x.shape, empty(x, slot, *x.shape)
+    mean, rstd = gain.new_empty(height), gain.new_empty(height)
+    shape = whole_rows(width, NORM)
+    kernels.norm_cast[(triton.cdiv(height, shape["ROWS"]),)](
+        x, gain, shift, out.data, mean, rstd, *slot[1:], height, width, 1e-5, **shape
+    )
+    return out, Norm(mean, rstd, gain, shift)
+
+
+def norm_backward(grad: Tensor, skip_grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+    """The gradients of x (the skip connection's included), of the gain and of the shift."""
+    (height, width), out = x.shape, torch.empty_like(x)
+    shape = whole_rows(width, NORM_BACKWARD)
+    programs = min(triton.cdiv(height, shape["ROWS"]), NORM_BACKWARD["programs"])
+    partial_sums = norm.gain.new_empty(programs, 2, width)
+    kernels.norm_backward[(programs,)](
+        *(grad, skip_grad.contiguous(), x, norm.gain, norm.mean, norm.rstd, out, partial_sums),
+        *(height, width),
+        **shape,
+    )
+    return out, *partial_sums.sum(0)
+
+
+def update_scales(scale: Tensor, history: Tensor, tops: Tensor) -> None:
+    length, count = history.shape
+    padded = triton.next_power_of_2(count), triton.next_power_of_2(length)
+    kernels.update_scales[(1,)](scale, history, tops, count, length, *padded)

@@ -1,0 +1,159 @@
+"""The `fused` engine: an FP8 block that keeps half as much for backward as a BF16 one.
+
+Per token, in multiples of the width, it keeps 16 bytes: the inputs of the two LayerNorms (2 + 2),
+Q, K and V (6) and attention's output (2) in BF16, and the GELU's input (4) in E4M3. Backward
+rebuilds each weight gradient's FP8 operand from those while it casts. No matmul is repeated.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.engines import fp8_ops as ops
+from helpers.engines.fp8_ops import Fp8, Norm, Slot
+from helpers.engines.plain import LINEARS, Block
+from helpers.quantizers import ROLES
+from helpers.recipes import Recipe
+from helpers.scaling import DelayedScale
+from helpers.sizes import Size
+
+TENSORS = [*(f"{linear}.{role}" for linear in LINEARS for role in ROLES), "gelu.input"]
+DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+Slots = dict[str, Slot]
+
+
+def output(x: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+    return ops.matmul(x, ops.cast(weight, slot), dtype, fast=True)
+
+
+def input_grad(grad: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+    """Casting the weight again is cheap, and saves keeping a copy of every one."""
+    return ops.matmul(grad, ops.rebuild(weight, slot), dtype)
+
+
+def weight_grad(grad_t: Fp8, x_t: Fp8) -> Tensor:
+    return ops.matmul(grad_t, x_t, torch.float32)
+
+
+class NormQKV(torch.autograd.Function):
+    """x -> x, Q, K, V. Passing x through lets one kernel add the skip connection's gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gain: Tensor,
+        shift: Tensor,
+        weight: Tensor,
+        slots: Slots,
+        end_step: Callable[[], None],
+    ) -> tuple[Tensor, ...]:
+        normed, norm = ops.norm_cast(x, gain, shift, slots["qkv.input"])
+        qkv = output(normed, weight, slots["qkv.weight"], x.dtype)
+        ctx.save_for_backward(x, weight, *norm)
+        ctx.slots, ctx.end_step = slots, end_step
+        return x, *qkv.chunk(3, dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, skip_grad: Tensor, *qkv_grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *statistics = ctx.saved_tensors
+        norm, slots = Norm(*statistics), ctx.slots
+        grad, grad_t = ops.cast_gradient(list(qkv_grads), slots["qkv.grad"])
+        d_weight = weight_grad(grad_t, ops.rebuild(x, slots["qkv.input"], norm))
+        d_normed = input_grad(grad, weight, slots["qkv.weight"], x.dtype)
+        ctx.end_step()  # this is the block's last cast
+        return *ops.norm_backward(d_normed, skip_grad, x, norm), d_weight, None, None
+
+
+class Projection(torch.autograd.Function):
+    """Keeps its BF16 input, which costs nothing: attention keeps the same tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, slots: Slots) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.slots = slots
+        return output(ops.cast(x, slots["proj.input"]), weight, slots["proj.weight"], x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), slots = ctx.saved_tensors, ctx.slots
+        grad, grad_t = ops.cast_gradient([out_grad], slots["proj.grad"])
+        d_weight = weight_grad(grad_t, ops.rebuild(x, slots["proj.input"]))
+        return input_grad(grad, weight, slots["proj.weight"], x.dtype), d_weight, None
+
+
+class NormMLP(torch.autograd.Function):
+    """x -> x, fc2(GELU(fc1(LayerNorm(x))))."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, w1: Tensor, w2: Tensor, slots: Slots
+    ) -> tuple[Tensor, Tensor]:
+        normed, norm = ops.norm_cast(x, gain, shift, slots["fc1.input"])
+        hidden = output(normed, w1, slots["fc1.weight"], x.dtype)
+        activated, kept = ops.gelu_cast(hidden, slots["fc2.input"], slots["gelu.input"])
+        ctx.save_for_backward(x, kept.data, w1, w2, *norm)  # not normed, hidden or activated
+        ctx.slots = slots
+        return x, output(activated, w2, slots["fc2.weight"], x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, skip_grad: Tensor, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, hidden, w1, w2, *statistics = ctx.saved_tensors
+        norm, slots = Norm(*statistics), ctx.slots
+        kept = Fp8(hidden, slots["gelu.input"].inverse_scale)
+
+        grad, grad_t = ops.cast_gradient([out_grad], slots["fc2.grad"])
+        d_w2 = weight_grad(grad_t, ops.rebuild_gelu(kept, slots["fc2.input"]))
+        d_activated = input_grad(grad, w2, slots["fc2.weight"], x.dtype)
+        del grad, grad_t  # the step's peak is here, so free everything the moment it is spent
+
+        grad, grad_t = ops.cast_gradient([d_activated], slots["fc1.grad"], gelu_of=kept)
+        del d_activated
+        d_w1 = weight_grad(grad_t, ops.rebuild(x, slots["fc1.input"], norm))
+        d_normed = input_grad(grad, w1, slots["fc1.weight"], x.dtype)
+        return *ops.norm_backward(d_normed, skip_grad, x, norm), d_w1, d_w2, None
+
+
+class FusedBlock(Block):
+    scale: Tensor
+    history: Tensor
+    tops: Tensor
+
+    def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
+        super().__init__(size, recipe)
+        formats = [recipe.gradient if name.endswith("grad") else recipe.forward for name in TENSORS]
+        self.dtypes = [DTYPES[name] for name in formats]
+        state = {
+            "scale": torch.ones(len(TENSORS)),
+            "history": torch.zeros(recipe.history, len(TENSORS)),
+            "tops": torch.tensor([torch.finfo(d).max / 2**recipe.margin for d in self.dtypes]),
+        }
+        for name, tensor in state.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape, slots, norm1, norm2 = x.shape, self.slots(), self.norm1, self.norm2
+        x = x.flatten(0, 1).contiguous()
+        x, *qkv = NormQKV.apply(x, norm1.weight, norm1.bias, self.qkv.weight, slots, self.end_step)
+        attended = self.attend(*(part.view(shape) for part in qkv)).flatten(0, 1)
+        x = x + self.drop(Projection.apply(attended, self.proj.weight, slots))
+        x, out = NormMLP.apply(x, norm2.weight, norm2.bias, self.fc1.weight, self.fc2.weight, slots)
+        return (x + self.drop(out)).view(shape)
+
+    def slots(self) -> Slots:
+        """A snapshot of the scales, so that backward reads what forward wrote."""
+        inverses = (
+            self.scale[:, None].expand(-1, 4).reciprocal()[:, 0]
+        )  # 16-byte aligned, for cuBLAS
+        amaxes = list(self.history[0]) if torch.is_grad_enabled() else [None] * len(TENSORS)
+        return dict(zip(TENSORS, map(Slot, self.dtypes, inverses, amaxes), strict=True))
+
+    def end_step(self) -> None:
+        ops.update_scales(self.scale, self.history, self.tops)
+
+    def scales(self) -> dict[str, DelayedScale]:
+        return {
+            name: DelayedScale(self.scale[i], self.history[:, i]) for i, name in enumerate(TENSORS)
+        }

@@ -1,0 +1,171 @@
+import pytest
+import torch
+from block_reference import errors_against_reference
+from engine_checks import SIZE, TASK, DelayedScalingChecks, EngineChecks, build, on_device
+
+import helpers
+from helpers.engines.emulated import EmulatedLinear
+from helpers.errors import CourseError
+from helpers.measure import kernels, relative_error, saved_tensors
+
+pytestmark = pytest.mark.gpu
+
+
+def case(precision, engine, recipe=None):
+    setting = {"precision": precision, "engine": engine, "recipe": recipe}
+    marks = {"te": [pytest.mark.te], "fused": [pytest.mark.fused]}.get(engine, [])
+    return pytest.param(setting, marks=marks, id="-".join(filter(None, setting.values())))
+
+
+REAL_FP8 = [case("fp8", "te"), case("fp8", "fused")]
+OTHERS = [
+    *(case(precision, "torch") for precision in ("bf16", "fp16")),
+    *(case("fp8", "te", recipe) for recipe in ("current", "block")),
+    case("bf16", "te"),
+    case("fp8", "emulated"),
+]
+
+
+@pytest.mark.parametrize("setting", REAL_FP8 + OTHERS)
+class TestEngines(EngineChecks):
+    def test_a_graph_replays_what_eager_steps_do(self, setting):
+        eager, replayed = (
+            helpers.train(TASK, **setting, size=SIZE, steps=12, eval_every=5, graph=graph)
+            for graph in (False, True)
+        )
+        assert replayed.losses == pytest.approx(eager.losses, rel=5e-3)
+        assert replayed.val_loss == pytest.approx(eager.val_loss, rel=5e-3)
+
+
+@pytest.mark.parametrize("setting", REAL_FP8)
+class TestRealFp8(DelayedScalingChecks):
+    def test_fp8_matmuls_really_run(self, setting):
+        model = build(setting, helpers.get_size("mini", layers=1))
+        names = kernels(lambda: model.loss(*on_device(model)).backward())
+        fp8 = [name for name in names if "e4m3" in name and "gemm" in name or "nvjet_q" in name]
+        fp8 += [name for name in names if name.startswith("nvjet_sm90_q")]
+        assert len(fp8) == 4 * 3, names
+
+    def test_scales_keep_moving_inside_a_graph(self, setting):
+        seen = []
+
+        def watch(run):
+            state = run.model.scales()
+            seen.append([state[f"blocks.0.qkv.{r}"].history[-1].item() for r in ("input", "grad")])
+
+        helpers.train(TASK, **setting, size=SIZE, steps=12, on_step=watch)
+        for amaxes in zip(*seen[4:], strict=True):
+            assert len(set(amaxes)) > 3
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("recipe", [helpers.Recipe(history=4, margin=1), "current", "block"])
+def test_emulation_matches_te_linear_step_by_step(recipe, dtype):
+    import transformer_engine.pytorch as te
+
+    from helpers.engines.te import te_recipe, te_scales
+
+    torch.manual_seed(0)
+    ours = EmulatedLinear(512, 384, bias=False, recipe=recipe).cuda()
+    theirs = te.Linear(512, 384, bias=False, params_dtype=dtype)
+    ours.weight.data.copy_(theirs.weight)
+    for size in 1, 2, 0.5, 30, 1, 1, 0, 1, 1, 0.1, 1:
+        x = (size * torch.randn(256, 512, device="cuda")).to(dtype)
+        grad = (1e-3 * size * torch.randn(256, 384, device="cuda")).to(dtype)
+        if size == 0 and ours.scales():
+            continue  # TE skips an all-zero step: it takes the layer for one that did not run
+        results = []
+        for layer, kind in (ours, torch.float32), (theirs, dtype):
+            layer.zero_grad()
+            leaf = x.to(kind, copy=True).requires_grad_()
+            with te.autocast(enabled=layer is theirs, recipe=te_recipe(ours.recipe)):
+                out = layer(leaf)
+            out.backward(grad.to(kind))
+            results.append((out, leaf.grad, layer.weight.grad))
+        for got, expected in zip(*results, strict=True):
+            assert relative_error(got, expected) < 3e-3 if size else not got.any()
+        torch.testing.assert_close(ours.scales(), te_scales(theirs), rtol=1e-6, atol=0)
+
+
+@pytest.mark.te
+def test_scales_survive_a_bf16_pass_and_no_pickle_is_stored():
+    model = helpers.build_model(SIZE, "fp8", "te")
+    model.prime_scales(*on_device(model))
+    before = {name: state.scale.item() for name, state in model.scales().items()}
+    model.block(0)(torch.randn(4, 32, SIZE.width, device="cuda", dtype=torch.bfloat16))
+    assert {name: state.scale.item() for name, state in model.scales().items()} == before
+    assert 1.0 not in before.values()
+    assert not any("_extra_state" in name for name in model.state_dict())
+
+
+@pytest.mark.fused
+class TestFused:
+    @pytest.mark.parametrize(
+        ("batch", "time", "width"), [(1, 9, 64), (3, 47, 96), (1, 129, 384), (2, 512, 2048)]
+    )
+    def test_partial_tiles_are_as_accurate_as_emulation(self, batch, time, width):
+        size = helpers.Size(width, 1, width // 32, time, batch)
+        fused, emulated = (
+            errors_against_reference(model.block(0), batch, time, model.dtype)
+            for model in (helpers.build_model(size, "fp8", name) for name in ("fused", "emulated"))
+        )
+        for name, error in fused.items():
+            assert error < min(1.35 * emulated[name], 0.16), (name, fused, emulated)
+
+    @pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
+    def test_casts_equal_round_to_and_saturate(self, fmt):
+        from helpers.engines import fp8_ops
+        from helpers.engines.fused import DTYPES
+
+        torch.manual_seed(0)
+        x = torch.randn(203, 80, device="cuda") * torch.logspace(-7, 6, 80, device="cuda")
+        amax, inverse_scale = torch.zeros((), device="cuda"), torch.tensor(0.25, device="cuda")
+        slot = fp8_ops.Slot(DTYPES[fmt], inverse_scale, amax)
+        rows, columns = fp8_ops.cast_gradient([x], slot)
+        assert torch.equal(rows.data.float(), helpers.round_to(4 * x, fmt))
+        assert torch.equal(columns.data.float()[:, :203], rows.data.float().T)
+        assert columns.data.shape == (80, 208) and not columns.data.float()[:, 203:].any()
+        assert amax == x.abs().max()
+        assert fp8_ops.cast(x * torch.nan, slot).data.float().isnan().all()
+
+    def test_scale_updates_equal_the_plain_ones(self):
+        from helpers.engines import fp8_ops
+        from helpers.scaling import DelayedScale
+
+        torch.manual_seed(0)
+        ours = DelayedScale(torch.ones(3, device="cuda"), torch.zeros(5, 3, device="cuda"))
+        plain = DelayedScale(*(part.clone() for part in ours))
+        for size in [0, 1, 100, 1, torch.inf, 1, 1, torch.nan, *[0.1] * 6, *[0] * 6]:
+            ours.history[0] = plain.history[0] = size * torch.rand(3, device="cuda")
+            fp8_ops.update_scales(*ours, torch.full((3,), 448.0, device="cuda"))
+            plain.update(helpers.FORMATS["e4m3"], margin=0)
+            torch.testing.assert_close(ours, plain, rtol=1e-6, atol=0, equal_nan=True)
+
+    def test_keeps_sixteen_bytes_per_token_and_width(self):
+        size = helpers.Size(1024, 1, 8, 256, 4)
+        block = helpers.build_model(size, "fp8", "fused").block(0)
+        x = torch.randn(4, 256, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        saved = saved_tensors(lambda: block(x), block.parameters())
+        assert sum(tensor.bytes for tensor in saved) / x.numel() == pytest.approx(16, abs=0.1)
+
+    def test_the_8_bit_optimizer_follows_adamw_inside_a_graph(self):
+        pytest.importorskip("torchao")
+        plain, lean = (
+            helpers.train(TASK, "fp8", "fused", SIZE, 30, optimizer=optimizer)
+            for optimizer in ("adamw", "adamw-8bit")
+        )
+        assert lean.losses == pytest.approx(plain.losses, rel=0.01)
+
+
+def test_out_of_memory_names_the_remedy_and_the_gpu_carries_on():
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**29) / total)
+    try:
+        with pytest.raises(CourseError, match="Out of memory.*Lower the batch"):
+            helpers.train(TASK, "bf16", "torch", helpers.get_size("mini", batch=4096), 5)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    run = helpers.train(TASK, "bf16", "torch", SIZE, 5)
+    assert run.losses[-1] < run.losses[0]
