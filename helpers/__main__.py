@@ -9,6 +9,7 @@ from helpers.errors import CourseError
 COMMANDS = {
     "doctor": ("doctor", "say what this machine can run, and how to mend the rest"),
     "install-te": ("te_install", "install Transformer Engine beside the installed torch"),
+    "bench": ("benchmark", "time whole training steps, and read their peak memory"),
     "notebooks": ("execute", "run the notebooks headless, and store their outputs"),
     "record": ("experiments", "measure on an FP8 GPU, and write helpers/recorded/"),
 }

@@ -1,0 +1,161 @@
+"""Measure one case, in a process of its own.
+
+It prepares, prints READY, waits for a line on its input, measures, and prints its row as JSON.
+"""
+
+import functools
+import json
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.benchmark.cases import CASES, Case
+from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
+from helpers.measure import kernel_times
+from helpers.model import GPT, build_model
+from helpers.optimizers import make_optimizer
+from helpers.sizes import VOCABULARY, Size
+from helpers.step import EAGER_STEPS, TrainStep
+
+READY, ROW = "@ready", "@row "
+LR = 1e-4
+# The first pattern that matches a kernel's name gives its kind.
+KINDS = {
+    "attention": "sdpa|flash|fmha|cudnn",
+    "matmul": "nvjet|gemm|cutlass|cublas",
+    "optimizer": "adam|multi_tensor|lerp",
+    "casts, norms, GELU": "cast|norm|gelu|quantize|transpose|scale|amax|ln_|triton",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    size: Size
+    case: str
+    repeats: int = 5
+    steps: int = 3  # in each repeat
+    cap_gib: float | None = None  # the most that PyTorch's allocator may reserve
+    profile: bool = False
+
+
+@functools.cache
+def wait_for_turn() -> None:
+    print(READY, flush=True)
+    if not sys.stdin.readline():
+        sys.exit("The benchmark was stopped.")
+
+
+def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """torch.compile's own backend, pausing before the first run, in which it tunes its kernels."""
+    from torch._inductor.compile_fx import compile_fx
+
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        compiled = compile_fx(graph, inputs)
+    wait_for_turn()
+    return compiled
+
+
+def make_model(size: Size, case: Case) -> GPT:
+    precision = "bf16" if case.torchao else case.precision
+    model = build_model(size, precision, case.engine, recipe=case.recipe)
+    for index in range(size.layers):
+        model.block(index).recompute = case.recompute
+    if case.torchao:
+        try:
+            from torchao.float8 import convert_to_float8_training
+        except ImportError as error:
+            raise UnavailableError(f"{error}. Run: pip install torchao") from None
+        convert_to_float8_training(model.blocks)
+    return model
+
+
+def rehearse(size: Size, case: Case, batch: list[Tensor]) -> None:
+    """Compile Triton kernels and the 8-bit optimizer on one layer, while other cases prepare."""
+    model = make_model(replace(size, layers=1), case)
+    model.loss(*(part[:1] for part in batch)).backward()
+    make_optimizer(model, case.optimizer, LR).step()
+
+
+def measure(job: Job) -> dict[str, Any]:
+    case, size = CASES[job.case], replace(job.size, dropout=0.0)
+    if job.cap_gib:
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(job.cap_gib * 2**30 / total)
+    # One batch of random bytes, again and again: only right gradients can memorize it.
+    generator = torch.Generator().manual_seed(0)
+    text = torch.randint(VOCABULARY, (size.batch, size.context + 1), generator=generator).cuda()
+    batch = [text[:, :-1].contiguous(), text[:, 1:].contiguous()]
+    if case.engine == "fused" or case.optimizer != "adamw":
+        rehearse(size, case, batch)
+    model = make_model(size, case)
+    step = TrainStep(model, optimizer=case.optimizer, clip=None, graph=case.graph)
+    torch.cuda.empty_cache()
+    if case.compile:
+        step.loss = torch.compile(
+            model.loss, backend=compile_then_wait, fullgraph=True, dynamic=False
+        )
+    else:
+        wait_for_turn()
+
+    model.prime_scales(*batch)
+    torch.cuda.empty_cache()
+    losses = []
+    for done in range(EAGER_STEPS + 2):
+        if done == EAGER_STEPS:  # tuning is over, and the next step is the one that is captured
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        step.set_lr(LR * (done + 1) / (EAGER_STEPS + 2))
+        losses.append(step(*batch).item())
+    times = []
+    for _ in range(job.repeats):
+        started = time.perf_counter()
+        for _ in range(job.steps):
+            loss = step(*batch)
+        losses.append(loss.item())  # waits for the GPU
+        times.append(1000 * (time.perf_counter() - started) / job.steps)
+    row = {
+        "status": "ok",
+        "step_ms": round(statistics.median(times), 3),
+        "step_ms_min": round(min(times), 3),
+        "step_ms_max": round(max(times), 3),
+        "peak_mib": round(torch.cuda.max_memory_allocated() / 2**20, 1),
+        "reserved_mib": round(torch.cuda.max_memory_reserved() / 2**20, 1),
+        "first_loss": round(losses[0], 4),
+        "loss": round(losses[-1], 4),
+    }
+    if job.profile:
+        row["profile_ms"] = time_by_kind(kernel_times(lambda: step(*batch)))
+    return row
+
+
+def time_by_kind(kernels: list[tuple[str, float]]) -> dict[str, float]:
+    microseconds: Counter[str] = Counter()
+    for name, duration in kernels:
+        # A compiled kernel is named after every operator near it, attention and matmuls included.
+        kinds = list(KINDS)[2:] if name.startswith("triton") else KINDS
+        kind = next((kind for kind in kinds if re.search(KINDS[kind], name, re.I)), "other")
+        microseconds[kind] += round(duration)
+    return {kind: microseconds[kind] / 1000 for kind in [*KINDS, "other"]}
+
+
+def main(arguments: dict[str, Any]) -> None:
+    job = Job(**arguments | {"size": Size(**arguments["size"])})
+    try:
+        with explain_out_of_memory("benchmarking", ""):
+            row = measure(job)
+    except OutOfMemoryError:
+        row = {"status": "out of memory"}
+    except UnavailableError as error:
+        row = {"status": "unavailable", "reason": str(error)}
+    print(ROW + json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
