@@ -1,0 +1,240 @@
+"""Figures and tables for notebook 04. A result holds rows from `experiments.fusion.Bench`."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import FancyBboxPatch, Patch, Rectangle
+
+from helpers.plots import COLORS, NEUTRALS, table
+from helpers.recorded import Result
+
+Row = Mapping[str, Any]
+
+# A kernel is of the first kind whose pattern its name matches.
+KINDS = {
+    "attention": ("sdpa|flash|fmha|attention|fused_attn|cudnn", NEUTRALS[3]),
+    "matmul": ("nvjet|gemm|cutlass|^(linear|mm)$", "#BBBBBB"),
+    "norm": ("^ln_|layer_?norm|gammabeta", NEUTRALS[0]),
+    "GELU": ("gelu|tanh|cast_transpose_fus", NEUTRALS[1]),
+    "FP8 cast, transpose": ("cast_transpose|cast_fp8|quantiz|transpose_", COLORS["fp8"]),
+    "other": ("", NEUTRALS[2]),
+}
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "uint8": "fp8"}
+
+
+def kind_of(kernel: str) -> str:
+    return next(kind for kind, (signs, _) in KINDS.items() if re.search(signs, kernel.lower()))
+
+
+def saved_mib(row: Row, weights: bool = False) -> float:
+    """Activations kept for the backward pass; or, with `weights`, copies of the weights."""
+    return sum(tensor["bytes"] for tensor in row["saved"] if tensor["weight"] == weights) / 2**20
+
+
+def find(result: Result, step: str, precision: str = "bf16") -> Row:
+    return {(row["step"], row["precision"]): row for row in result["rows"]}[step, precision]
+
+
+def caption(result: Result) -> str:
+    batch, time, width = result["shape"]
+    return f"One block of width {width}, {batch} × {time} tokens; {result.label}"
+
+
+def steps_table(result: Result, last: str | None = None) -> None:
+    """The rows up to and including the step named `last`, or all of them."""
+    rows = result["rows"]
+    if last is not None:
+        rows = rows[: [row["step"] for row in rows].index(last) + 1]
+    shown = [
+        {
+            "step": row["step"],
+            "precision": row["precision"],
+            "output error": row["output_error"],
+            "gradient error": row["gradient_error"],
+            "kernels": len(row["kernels"]),
+            "activations MiB": saved_mib(row),
+            "eager ms": row["eager_ms"],
+            "graph ms": row["graph_ms"],
+        }
+        for row in rows
+    ]
+    formats = {"output error": "{:.2%}", "gradient error": "{:.2%}", "activations MiB": "{:.0f}"}
+    table(shown, caption(result), formats | {"eager ms": "{:.1f}", "graph ms": "{:.1f}"})
+
+
+def kinds_table(result: Result, *cases: tuple[str, str]) -> None:
+    """The number and time of each kind of kernel, for each (step, precision)."""
+    shown = []
+    for step, precision in cases:
+        kernels = [(kind_of(name), us) for name, us in find(result, step, precision)["kernels"]]
+        counts = Counter(kind for kind, _ in kernels)
+        times = {kind: sum(us for k, us in kernels if k == kind) / 1000 for kind in KINDS}
+        cells = {kind: f"{counts[kind]} in {times[kind]:.2f} ms" for kind in KINDS if counts[kind]}
+        shown.append({"step": step, "precision": precision} | cells)
+    table(shown, f"Kernels by kind, forward and backward. {caption(result)}")
+
+
+def print_forward(result: Result, step: str, precision: str) -> None:
+    row = find(result, step, precision)
+    print(f"{step} in {precision}, forward pass; {result.label}")
+    for name, microseconds in row["kernels"][: row["forward_kernels"]]:
+        print(f"{microseconds:7.0f} µs  {kind_of(name):<20} {name.split('(')[0][:66]}")
+
+
+def label_rows(ax: Axes, rows: Sequence[Row]) -> None:
+    ax.set_yticks(range(len(rows)), [f"{row['step']} · {row['precision']}" for row in rows])
+    for label, row in zip(ax.get_yticklabels(), rows, strict=True):
+        label.set_color(COLORS[row["precision"]])
+    ax.set_ylim(len(rows) - 0.4, -0.6)
+    ax.tick_params(axis="y", length=0)
+
+
+def overview(result: Result) -> None:
+    rows = result["rows"]
+    panels = {
+        "Kernels launched": ([len(row["kernels"]) for row in rows], "count", "{:.0f}"),
+        "Activations saved": ([saved_mib(row) for row in rows], "MiB", "{:.0f}"),
+        "Time, from a CUDA graph": ([row["graph_ms"] for row in rows], "ms", "{:.1f}"),
+    }
+    figure, axes = plt.subplots(1, 3, figsize=(9.5, 3.7), sharey=True)
+    for ax, (title, (values, unit, pattern)) in zip(axes, panels.items(), strict=True):
+        bars = ax.barh(range(len(rows)), values, color=[COLORS[row["precision"]] for row in rows])
+        ax.bar_label(bars, fmt=pattern, padding=3, fontsize=9)
+        ax.set(title=title, xlabel=f"{unit}, forward and backward", xlim=(0, 1.2 * max(values)))
+        ax.tick_params(axis="y", length=0)
+    axes[1].set_xlabel("MiB, kept for the backward pass")
+    label_rows(axes[0], rows)
+    figure.suptitle(caption(result))
+    plt.show()
+
+
+def timeline(result: Result) -> None:
+    """Every kernel in launch order, as long as it ran."""
+    rows = result["rows"]
+    figure, ax = plt.subplots(figsize=(9.5, 4.3))
+    for y, row in enumerate(rows):
+        start = 0.0
+        for index, (name, microseconds) in enumerate(row["kernels"]):
+            if index == row["forward_kernels"]:
+                ax.plot([start, start], [y - 0.46, y + 0.46], color="black", linewidth=1.3)
+            color, ms = KINDS[kind_of(name)][1], microseconds / 1000
+            ax.barh(y, ms, 0.66, left=start, color=color, edgecolor="white", linewidth=0.3)
+            start += ms
+        ax.annotate(f"{start:.1f}", (start, y), (4, 0), textcoords="offset points", va="center")
+    label_rows(ax, rows)
+    ax.set_xlabel("kernel time (ms); the black tick ends the forward pass")
+    ax.use_sticky_edges = False
+    ax.set_xlim(0, 1.03 * ax.get_xlim()[1])
+    handles = [Patch(color=color, label=kind) for kind, (_, color) in KINDS.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
+    figure.suptitle(f"Where the time goes\n{caption(result)}")
+    plt.show()
+
+
+def saved(result: Result) -> None:
+    """Every tensor that is kept for the backward pass."""
+    rows = result["rows"]
+    figure, ax = plt.subplots(figsize=(9.5, 1.5 + 0.32 * len(rows)))
+    legend = {}
+    for y, row in enumerate(rows):
+        start = 0.0
+        for tensor in sorted(row["saved"], key=lambda tensor: tensor["weight"]):
+            mib, precision = tensor["bytes"] / 2**20, DTYPES.get(tensor["dtype"], "fp32")
+            style: dict[str, Any] = {"facecolor": COLORS[precision], "edgecolor": "white"}
+            if tensor["weight"]:
+                style |= {"hatch": "////", "alpha": 0.6}
+            ax.barh(y, mib, 0.72, left=start, linewidth=0.8, **style)
+            if mib > saved_mib(row) / 100:  # the norms' statistics are too small to see
+                name = f"{precision} {'copy of a weight' if tensor['weight'] else 'activation'}"
+                legend[name] = Patch(label=name, **style)
+            start += mib
+        ax.annotate(f"{start:.0f}", (start, y), (4, 0), textcoords="offset points", va="center")
+    label_rows(ax, rows)
+    ax.use_sticky_edges = False
+    ax.set(xlabel="kept for the backward pass (MiB)", xlim=(0, 1.03 * ax.get_xlim()[1]))
+    figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend))
+    figure.suptitle(f"Each segment is one saved tensor\n{caption(result)}")
+    plt.show()
+
+
+# The MLP's forward pass: a kernel's name, or a tensor as (bytes / width, precision, its fate).
+X, HIDDEN, OUT = (2, "bf16", "saved"), (8, "bf16", "saved"), (2, "bf16", "passing")
+FLOWS: dict[str, list[Any]] = {
+    "BF16, in PyTorch or in te.LayerNormMLP: four kernels either way": [
+        *[X, "norm", X, None, None, "matmul"],
+        *[HIDDEN, "GELU", HIDDEN, None, None, "matmul", OUT],
+    ],
+    "FP8 with te.Linear: each cast is one more trip through memory": [
+        *[X, "norm", OUT, "cast\namax", (1, "fp8", "saved"), "matmul", HIDDEN, "GELU"],
+        *[(8, "bf16", "passing"), "cast\namax", (4, "fp8", "saved"), "matmul", OUT],
+    ],
+    "FP8 with te.LayerNormMLP: two BF16 tensors are never written": [
+        *[X, "norm + cast + amax", (2, "bf16", "gone"), None, (1, "fp8", "saved"), "matmul"],
+        *[HIDDEN, "GELU + cast + amax", (8, "bf16", "gone"), None, (4, "fp8", "saved")],
+        *["matmul", OUT],
+    ],
+}
+
+
+def dataflow() -> None:
+    """A drawing, not a measurement: which intermediates fusion removes, and which it leaves."""
+    figure, axes = plt.subplots(len(FLOWS), figsize=(9.5, 6.2))
+    for ax, (title, flow) in zip(axes, FLOWS.items(), strict=True):
+        ax.set(title=title, xlim=(-0.5, 12.5), ylim=(-4.3, 10.2))
+        ax.axis("off")
+        ax.annotate("", (12.4, -2.2), (-0.4, -2.2), arrowprops={"arrowstyle": "->"}, zorder=0)
+        for x, item in enumerate(flow):
+            if isinstance(item, str):
+                draw_kernel(ax, x, item)
+            elif item is not None:
+                draw_tensor(ax, x, *item)
+    handles = [
+        Patch(facecolor="#EEEEEE", edgecolor="#555555", label="kernel"),
+        Patch(color=COLORS["bf16"], label="BF16, saved for backward"),
+        Patch(color=COLORS["fp8"], label="FP8, saved for backward"),
+        Patch(color=COLORS["bf16"], alpha=0.3, label="written, not saved here"),
+        Patch(fill=False, edgecolor=COLORS["bf16"], linestyle="--", label="removed by fusion"),
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
+    figure.suptitle("The MLP's forward pass (a drawing). Bars are tensors: bytes per token ÷ width")
+    plt.show()
+
+
+def draw_kernel(ax: Axes, x: int, name: str) -> None:
+    span = 2 if "+" in name else 0  # a fused kernel covers the two that it replaces
+    box = FancyBboxPatch((x - 0.42, -3.7), span + 0.84, 3, "round,pad=0.06", mutation_aspect=5)
+    box.set(facecolor="#EEEEEE", edgecolor="#555555", linewidth=1.8 if span else 0.8)
+    ax.add_patch(box)
+    ax.text(x + span / 2, -2.2, name, ha="center", va="center", fontsize=9, linespacing=0.95)
+
+
+def draw_tensor(ax: Axes, x: int, size: int, precision: str, fate: str) -> None:
+    color = COLORS[precision]
+    bar = Rectangle((x - 0.27, 0), 0.54, size, color=color, alpha=0.3 if fate == "passing" else 1)
+    if fate == "gone":
+        bar.set(fill=False, linestyle="--")
+    else:
+        ax.plot([x, x], [-2.2, 0], color="#555555", linewidth=0.8, marker="o", ms=3, markevery=[0])
+    ax.add_patch(bar)
+    ax.text(x, size + 0.3, str(size), ha="center", va="bottom", fontsize=9, color=color)
+
+
+def influence_maps(maps: Mapping[str, Sequence[Sequence[bool]]], label: str) -> None:
+    figure, axes = plt.subplots(1, len(maps), figsize=(9, 2.9), sharey=True, squeeze=False)
+    colors = ListedColormap(["#EEEEEE", NEUTRALS[1]])
+    for ax, (title, moved) in zip(axes[0], maps.items(), strict=True):
+        ax.pcolormesh(moved, cmap=colors, vmin=0, vmax=1, edgecolor="white", linewidth=1)
+        ax.plot(5.5, 2.5, "*", color="white", markersize=11)
+        ax.set(title=title, xlabel="position in the sequence", ylim=(len(moved), 0), aspect=1)
+        ax.set_xticks([x + 0.5 for x in range(0, 16, 5)], [str(x) for x in range(0, 16, 5)])
+        ax.set_yticks([y + 0.5 for y in range(len(moved))], [str(y) for y in range(len(moved))])
+        ax.tick_params(length=0)
+        ax.spines[:].set_visible(False)
+    axes[0, 0].set_ylabel("sequence in the batch")
+    figure.suptitle(f"Outputs that move when the starred token changes\n{label}")
+    plt.show()

@@ -1,0 +1,158 @@
+"""Figures and tables for notebook 05. Runs are rows, laid out as in the recorded results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.colors import LogNorm
+from matplotlib.lines import Line2D
+
+from helpers.diagnostics import ScaleTrace
+from helpers.formats import FORMATS
+from helpers.plots import COLORS, NEUTRALS, table
+from helpers.recorded import Result
+from helpers.run import Run
+
+Row = Mapping[str, Any]
+LOSS = "loss (nats per byte)"
+STYLES = {"bf16": "-", "fp8": "--"}  # the curves overlap, so one must show through the other
+
+
+def row_of(run: Run) -> dict[str, Any]:
+    return {
+        "precision": run.precision,
+        "engine": run.engine,
+        "seed": run.seed,
+        "val_steps": list(run.val_losses),
+        "val_losses": list(run.val_losses.values()),
+        "step_ms": run.step_ms,
+        "peak_mib": run.peak_mib,
+    }
+
+
+def task_curve(losses: Sequence[float], levels: Mapping[str, float], label: str) -> None:
+    _, ax = plt.subplots()
+    ax.plot(range(1, len(losses) + 1), losses, color=COLORS["fp8"], label=label)
+    for (name, level), color in zip(levels.items(), NEUTRALS, strict=False):
+        ax.axhline(level, color=color, linestyle=":", linewidth=1.3, label=name)
+    ax.set(title="Learning to reverse", xlabel="step", ylabel=f"training {LOSS}", ylim=(0, None))
+    ax.legend()
+    plt.show()
+
+
+def paired(rows: Sequence[Row], title: str) -> None:
+    """Validation curves; and each seed's FP8 gap, over the range that BF16's seeds cover."""
+    steps = np.array(rows[0]["val_steps"])
+    curves = {
+        precision: {row["seed"]: row["val_losses"] for row in rows if row["precision"] == precision}
+        for precision in STYLES
+    }
+    bf16, fp8 = (np.array([curves[p][seed] for seed in sorted(curves["bf16"])]) for p in STYLES)
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 3.7))
+    for precision, losses in ("bf16", bf16), ("fp8", fp8):
+        engine = next(row["engine"] for row in rows if row["precision"] == precision)
+        lines = left.plot(steps, losses.T, STYLES[precision], color=COLORS[precision], lw=1.1)
+        lines[0].set_label(f"{precision} · {engine}, {len(losses)} seeds")
+    left.set(title="Validation loss", xlabel="step", ylabel=LOSS)
+    left.legend()
+
+    spread = 100 * (bf16 / bf16.mean(0) - 1)
+    band: dict[str, Any] = {"color": COLORS["bf16"], "alpha": 0.2, "linewidth": 0}
+    right.fill_between(
+        steps, spread.min(0), spread.max(0), label="bf16's seeds, about their mean", **band
+    )
+    lines = right.plot(steps, 100 * (fp8 / bf16 - 1).T, ".-", color=COLORS["fp8"], lw=1, ms=4)
+    lines[0].set_label("fp8 against bf16 with the same seed")
+    right.axhline(0, color=COLORS["bf16"], linewidth=0.8)
+    reach = 1.45 * max(map(abs, right.get_ylim()))
+    right.set(title="The gap, beside the noise", xlabel="step", ylim=(-reach, reach))
+    right.set_ylabel("difference in loss (%); up is worse")
+    right.legend(loc="lower left")
+    figure.suptitle(title)
+    plt.show()
+
+
+def scale_history(trace: ScaleTrace, layer: str, label: str) -> None:
+    """A layer's three tensors: the amax under the ceiling that the scale sets, and the scale."""
+    figure, axes = plt.subplots(2, 3, figsize=(9.5, 4.8), sharex=True, height_ratios=[3, 2])
+    formats = {"input": "e4m3", "weight": "e4m3", "grad": "e5m2"}
+    for (top, bottom), (role, name) in zip(axes.T, formats.items(), strict=True):
+        amax, scale = trace.amax[f"{layer}.{role}"], trace.scale[f"{layer}.{role}"]
+        ceiling = FORMATS[name].max / scale
+        top.plot(ceiling, color=NEUTRALS[0], linewidth=1.2, drawstyle="steps-mid")
+        top.plot(amax, color=COLORS[name], linewidth=1)
+        top.plot(amax[amax > 1.05 * ceiling], "x", color="black", markersize=4)
+        top.set_title(f"{role} ({name.upper()})")
+        bottom.plot(scale, color=NEUTRALS[0], linewidth=1.2, drawstyle="steps-mid")
+        bottom.set_xlabel("step")
+        if role == "grad":
+            top.set_yscale("log")
+            bottom.set_yscale("log")
+    axes[0, 0].set_ylabel("magnitude")
+    axes[1, 0].set_ylabel("scale (a multiplier)")
+    handles = [
+        Line2D([], [], color=COLORS["e4m3"], label="amax, E4M3 tensor"),
+        Line2D([], [], color=COLORS["e5m2"], label="amax, E5M2 tensor"),
+        Line2D([], [], color=NEUTRALS[0], label="ceiling: format's maximum ÷ scale"),
+        Line2D([], [], color="black", marker="x", linestyle="", label="over it by 5% or more"),
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=4)
+    figure.suptitle(f"Delayed scaling at work in {layer}; {label}")
+    plt.show()
+
+
+def cast_maps(cases: Mapping[str, pd.DataFrame], title: str) -> None:
+    """Underflow and saturation by layer and role, for each table from `cast_losses`."""
+    layers = list(next(iter(cases.values()))["layer"].unique())
+    size = (9.5, 1.7 + 0.23 * len(layers))
+    figure, axes = plt.subplots(1, 2 * len(cases), figsize=size, sharey=True)
+    panels = [(case, kind) for case in cases for kind in ("underflow", "saturation")]
+    roles = ["input", "weight", "grad"]
+    for ax, (case, kind) in zip(axes, panels, strict=True):
+        shares = cases[case].pivot(index="layer", columns="role", values=kind)
+        percent = 100 * shares.loc[layers, roles].to_numpy()
+        ax.imshow(percent.clip(min=1e-3), cmap="Purples", norm=LogNorm(1e-3, 100), aspect="auto")
+        for (y, x), value in np.ndenumerate(percent):
+            text = "0" if value == 0 else "<0.01" if value < 0.01 else f"{value:.2f}"
+            text = f"{value:.0f}" if value >= 10 else text
+            color = "white" if value > 1 else "black"
+            ax.text(x, y, text, ha="center", va="center", fontsize=8, color=color)
+        ax.set_title(f"{case}:\n{kind} (% of values)")
+        ax.set_xticks(range(len(roles)), roles)
+        ax.tick_params(length=0)
+        ax.spines[:].set_visible(False)
+    axes[0].set_yticks(range(len(layers)), layers)
+    figure.suptitle(title)
+    plt.show()
+
+
+def cost_table(rows: Sequence[Row], caption: str) -> None:
+    """The median over seeds of the step time and the peak memory."""
+    frame = pd.DataFrame(rows).astype({"peak_mib": float})
+    costs = frame.groupby(["precision", "engine"], as_index=False)[["step_ms", "peak_mib"]].median()
+    shown = costs.rename(columns={"step_ms": "step (ms)", "peak_mib": "peak GPU memory (MiB)"})
+    table(shown, caption, {"step (ms)": "{:.1f}", "peak GPU memory (MiB)": "{:,.0f}"})
+
+
+def launch(result: Result) -> None:
+    """Step time and peak memory, eager and from a CUDA graph."""
+    rows = sorted(result["rows"], key=lambda row: row["graph"])
+    figure, axes = plt.subplots(1, 2, figsize=(9.5, 3.2), sharey=True)
+    places = [index + 0.5 * row["graph"] for index, row in enumerate(rows)]
+    colors = [COLORS[row["case"].split("-")[0]] for row in rows]
+    panels = [("step_ms", "step time (ms)", "{:.1f}"), ("peak_mib", "peak memory (MiB)", "{:,.0f}")]
+    for ax, (key, unit, pattern) in zip(axes, panels, strict=True):
+        values = [row[key] for row in rows]
+        ax.bar_label(ax.barh(places, values, color=colors), fmt=pattern, padding=3, fontsize=9)
+        ax.set(xlabel=unit, xlim=(0, 1.15 * max(values)))
+        ax.tick_params(axis="y", length=0)
+    names = [
+        f"{row['case'].replace('-', ' · ')}, {'CUDA graph' if row['graph'] else 'eager'}"
+        for row in rows
+    ]
+    axes[0].set_yticks(places, names)
+    axes[0].invert_yaxis()
+    figure.suptitle(f"One training step of mini; {result.label}")
+    plt.show()
