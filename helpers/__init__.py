@@ -7,7 +7,7 @@ from helpers.hardware import detect
 from helpers.model import build_model
 from helpers.recipes import Recipe
 from helpers.run import Run
-from helpers.scaling import fake_quantize
+from helpers.schemes import fake_quantize
 from helpers.sizes import SIZES, Size, get_size
 from helpers.synthetic import held_out_prompts, reversal_task
 from helpers.text import load_text

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from helpers.errors import one_of
-from helpers.formats import FORMATS, Format, get_format, grid_step, real_tensor, snap_
+from helpers.formats import FORMATS, Format, grid_step, snap_
 
 FP32 = FORMATS["fp32"]
 FP8_BLOCK = 128
@@ -28,9 +27,16 @@ def scale_for(largest: Tensor, fmt: Format, margin: int = 0, old: Tensor | float
     return torch.where((largest > 0) & largest.isfinite(), scale, old)
 
 
-def quantize_dequantize(x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+def snap_randomly_(x: Tensor, fmt: Format) -> Tensor:
+    """Stochastic rounding: the nearer neighbour is likelier, so the mean is right. Spoils `x`."""
+    step = grid_step(x.clamp_(-fmt.max, fmt.max), fmt)
+    below = x.div_(step).floor()
+    return below.add_(torch.rand_like(x) < x.sub_(below)).mul_(step)
+
+
+def quantize_dequantize(x: Tensor, scale: Tensor, fmt: Format, stochastic: bool = False) -> Tensor:
     """Scale, round, scale back: the FP32 values that the quantized tensor stands for."""
-    return snap_(x * scale, fmt).div_(scale)
+    return (snap_randomly_ if stochastic else snap_)(x * scale, fmt).div_(scale)
 
 
 class DelayedScale(NamedTuple):
@@ -87,15 +93,3 @@ def quantize_fp8_blocks(
         return quantize_dequantize(blocks, scale, fmt)
 
     return per_block(x, shape, quantize)
-
-
-def fake_quantize(x: Tensor, scheme: str, *, fmt: str = "e4m3") -> Tensor:
-    """Scale, round and scale back, to see what a scheme does to the values. Returns FP32.
-
-    "fp8-tensor" has one scale; "fp8-block" has one for every 128 values of the last dimension.
-    """
-    one_of("scheme", scheme, ("fp8-tensor", "fp8-block"))
-    x, target = real_tensor(x).detach().float(), get_format(fmt)
-    if scheme == "fp8-tensor":
-        return quantize_dequantize(x, scale_for(amax(x), target), target)
-    return quantize_fp8_blocks(x, target, (1, FP8_BLOCK), power_of_two=False)

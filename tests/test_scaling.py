@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from helpers.errors import SettingError
 from helpers.formats import FORMATS
-from helpers.scaling import DelayedScale, amax, fake_quantize, quantize_fp8_blocks, scale_for
+from helpers.scaling import DelayedScale, amax, quantize_fp8_blocks, scale_for
+from helpers.schemes import fake_quantize
 
 E4M3 = FORMATS["e4m3"]
 ORACLES = {"e4m3": (ml_dtypes.float8_e4m3fn, 448), "e5m2": (ml_dtypes.float8_e5m2, 57344)}
