@@ -34,10 +34,10 @@ GIB_PER_COMPILER = 3
 
 # A library that is not found is no verdict: TE's own import searches more places.
 _LOAD_LIBRARIES = """
-import ctypes, sys, torch
+import ctypes, os, sys, torch
 try:
     for library in sys.argv[1:]:
-        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(library, os.RTLD_GLOBAL | os.RTLD_LAZY)  # as TE does
 except OSError as error:
     sys.exit(str(error) if "undefined symbol" in str(error) else 0)
 """
@@ -50,7 +50,7 @@ _FIXES = [
     (
         r"undefined symbol",
         "This release needs newer CUDA libraries than this torch brings. "
-        "Upgrade torch, or name an older release with --release.",
+        "Name an older one with --release, or leave that out to get the one that was tested.",
     ),
     (
         r"fatal error: \S+: No such file",
