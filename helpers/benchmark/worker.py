@@ -5,6 +5,7 @@ It prepares, prints READY, waits for a line on its input, measures, and prints i
 
 import functools
 import json
+import math
 import re
 import statistics
 import sys
@@ -22,7 +23,7 @@ from helpers.measure import kernel_times
 from helpers.model import GPT, build_model
 from helpers.optimizers import make_optimizer
 from helpers.sizes import VOCABULARY, Size
-from helpers.step import EAGER_STEPS, TrainStep
+from helpers.step import EAGER_STEPS, TrainStep, side_stream
 
 READY, ROW = "@ready", "@row "
 LR = 1e-4
@@ -85,6 +86,7 @@ def rehearse(size: Size, case: Case, batch: list[Tensor]) -> None:
 
 def measure(job: Job) -> dict[str, Any]:
     case, size = CASES[job.case], replace(job.size, dropout=0.0)
+    torch.cuda.set_stream(side_stream())  # one stream, and so one set of workspaces, in every case
     if job.cap_gib:
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         torch.cuda.set_per_process_memory_fraction(job.cap_gib * 2**30 / total)
@@ -120,6 +122,8 @@ def measure(job: Job) -> dict[str, Any]:
             loss = step(*batch)
         losses.append(loss.item())  # waits for the GPU
         times.append(1000 * (time.perf_counter() - started) / job.steps)
+    if not all(map(math.isfinite, losses)):
+        return {"status": "failed", "reason": "its loss is not finite"}
     row = {
         "status": "ok",
         "step_ms": round(statistics.median(times), 3),

@@ -11,9 +11,9 @@ from helpers.engines import kernels
 
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
-TILE = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
-GELU = {"BLOCK": 8192, "num_warps": 8}
-NORM = {"elements": 8192, "num_warps": 8}
+TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
+GELU = {"BLOCK": 4096, "num_warps": 4}
+NORM = {"elements": 4096, "num_warps": 4}
 NORM_BACKWARD = {"elements": 4096, "num_warps": 8, "programs": 264}
 
 
@@ -33,9 +33,9 @@ class Fp8(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """All that it takes to compute a LayerNorm's output again from its input."""
+    """All that a LayerNorm's backward pass needs, and all that it takes to rebuild its output."""
 
-    mean: Tensor
+    normal: Tensor  # (x - mean) * rstd, in E4M3
     rstd: Tensor
     gain: Tensor
     shift: Tensor
@@ -65,16 +65,15 @@ def launch_cast(
     x: Tensor | None,
     rows: Tensor | None,
     columns: Tensor | None,
-    norm: Norm | None = None,
+    affine: tuple[Tensor, Tensor] | None = None,
     kept: Fp8 | None = None,
 ) -> None:
     height, width = kept.data.shape if kept else x.shape  # type: ignore[union-attr]
     tiles = triton.cdiv(height, TILE["ROWS"]) * triton.cdiv(width, TILE["COLUMNS"])
     kernels.cast_tile[(tiles,)](
-        *(x, rows, columns, slot.inverse_scale, slot.amax),
-        *(norm or [None] * 4),
-        *(kept or [None] * 2),
-        *(height, width, 0 if rows is None else rows.stride(0), height + -height % 16),
+        *(x, *(affine or [None] * 2), *(kept or [None] * 2)),
+        *(rows, columns, slot.inverse_scale, slot.amax),
+        *(height, width, 0 if rows is None else rows.stride(0)),
         TRITON_DTYPES[slot.dtype],
         **TILE,
     )
@@ -98,11 +97,16 @@ def cast_gradient(parts: list[Tensor], slot: Slot, gelu_of: Fp8 | None = None) -
     return rows, columns
 
 
-def rebuild(x: Tensor, slot: Slot, norm: Norm | None = None) -> Fp8:
-    """The FP8 transpose of x, or of LayerNorm(x). Forward has already recorded the amax."""
+def rebuild(x: Tensor, slot: Slot, affine: tuple[Tensor, Tensor] | None = None) -> Fp8:
+    """The FP8 transpose of x. Forward has already recorded the amax."""
     out = empty_transpose(x, slot, *x.shape)
-    launch_cast(slot._replace(amax=None), x.contiguous(), None, out.data, norm)
+    launch_cast(slot._replace(amax=None), x.contiguous(), None, out.data, affine)
     return out
+
+
+def rebuild_norm(norm: Norm, slot: Slot) -> Fp8:
+    """The FP8 transpose of a LayerNorm's output."""
+    return rebuild(norm.normal, slot, (norm.gain, norm.shift))
 
 
 def rebuild_gelu(kept: Fp8, slot: Slot) -> Fp8:
@@ -127,26 +131,30 @@ def whole_rows(width: int, tuning: dict[str, int]) -> dict[str, int]:
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": tuning["num_warps"]}
 
 
-def norm_cast(x: Tensor, gain: Tensor, shift: Tensor, slot: Slot) -> tuple[Fp8, Norm]:
+def norm_cast(
+    x: Tensor, branch: Tensor | None, gain: Tensor, shift: Tensor, slot: Slot
+) -> tuple[Tensor, Fp8, Norm]:
+    """x plus the branch, if any; its LayerNorm in FP8; and what to keep for backward."""
     (height, width), out = x.shape, empty(x, slot, *x.shape)
-    mean, rstd = gain.new_empty(height), gain.new_empty(height)
+    total = x if branch is None else torch.empty_like(x)
+    norm = Norm(torch.empty_like(x, dtype=torch.float8_e4m3fn), gain.new_empty(height), gain, shift)
     shape = whole_rows(width, NORM)
     kernels.norm_cast[(triton.cdiv(height, shape["ROWS"]),)](
-        x, gain, shift, out.data, mean, rstd, *slot[1:], height, width, 1e-5, **shape
+        *(x, branch, total, gain, shift, norm.normal, norm.rstd, *out, slot.amax),
+        *(height, width, 1e-5),
+        **shape,
     )
-    return out, Norm(mean, rstd, gain, shift)
+    return total, out, norm
 
 
-def norm_backward(grad: Tensor, skip_grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
     """The gradients of x (the skip connection's included), of the gain and of the shift."""
-    (height, width), out = x.shape, torch.empty_like(x)
+    (height, width), out = grad.shape, torch.empty_like(grad)
     shape = whole_rows(width, NORM_BACKWARD)
     programs = min(triton.cdiv(height, shape["ROWS"]), NORM_BACKWARD["programs"])
     partial_sums = norm.gain.new_empty(programs, 2, width)
     kernels.norm_backward[(programs,)](
-        *(grad, skip_grad.contiguous(), x, norm.gain, norm.mean, norm.rstd, out, partial_sums),
-        *(height, width),
-        **shape,
+        grad, skip_grad.contiguous(), *norm[:3], out, partial_sums, height, width, **shape
     )
     return out, *partial_sums.sum(0)
 

@@ -1,8 +1,8 @@
-"""The `fused` engine: an FP8 block that keeps half as much for backward as a BF16 one.
+"""The `fused` engine: an FP8 block that keeps under half as much for backward as a BF16 one.
 
-Per token, in multiples of the width, it keeps 16 bytes: the inputs of the two LayerNorms (2 + 2),
-Q, K and V (6) and attention's output (2) in BF16, and the GELU's input (4) in E4M3. Backward
-rebuilds each weight gradient's FP8 operand from those while it casts. No matmul is repeated.
+Per token, in multiples of the width, it keeps 14 bytes: the two normalized inputs (1 + 1) and the
+GELU's input (4) in E4M3, and Q, K, V (6) and attention's output (2) in BF16. Backward rebuilds
+each weight gradient's FP8 operand from those while it casts. No matmul is repeated.
 """
 
 from collections.abc import Callable
@@ -50,21 +50,21 @@ class NormQKV(torch.autograd.Function):
         slots: Slots,
         end_step: Callable[[], None],
     ) -> tuple[Tensor, ...]:
-        normed, norm = ops.norm_cast(x, gain, shift, slots["qkv.input"])
+        x, normed, norm = ops.norm_cast(x, None, gain, shift, slots["qkv.input"])
         qkv = output(normed, weight, slots["qkv.weight"], x.dtype)
-        ctx.save_for_backward(x, weight, *norm)
+        ctx.save_for_backward(weight, *norm)
         ctx.slots, ctx.end_step = slots, end_step
         return x, *qkv.chunk(3, dim=1)
 
     @staticmethod
     def backward(ctx: Any, skip_grad: Tensor, *qkv_grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *statistics = ctx.saved_tensors
-        norm, slots = Norm(*statistics), ctx.slots
+        weight, *saved = ctx.saved_tensors
+        norm, slots = Norm(*saved), ctx.slots
         grad, grad_t = ops.cast_gradient(list(qkv_grads), slots["qkv.grad"])
-        d_weight = weight_grad(grad_t, ops.rebuild(x, slots["qkv.input"], norm))
-        d_normed = input_grad(grad, weight, slots["qkv.weight"], x.dtype)
+        d_weight = weight_grad(grad_t, ops.rebuild_norm(norm, slots["qkv.input"]))
+        d_normed = input_grad(grad, weight, slots["qkv.weight"], skip_grad.dtype)
         ctx.end_step()  # this is the block's last cast
-        return *ops.norm_backward(d_normed, skip_grad, x, norm), d_weight, None, None
+        return *ops.norm_backward(d_normed, skip_grad, norm), d_weight, None, None
 
 
 class Projection(torch.autograd.Function):
@@ -85,35 +85,36 @@ class Projection(torch.autograd.Function):
 
 
 class NormMLP(torch.autograd.Function):
-    """x -> x, fc2(GELU(fc1(LayerNorm(x))))."""
+    """x, branch -> y, fc2(GELU(fc1(LayerNorm(y)))), where y = x + branch."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, w1: Tensor, w2: Tensor, slots: Slots
-    ) -> tuple[Tensor, Tensor]:
-        normed, norm = ops.norm_cast(x, gain, shift, slots["fc1.input"])
-        hidden = output(normed, w1, slots["fc1.weight"], x.dtype)
+    def forward(ctx: Any, slots: Slots, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, branch, gain, shift, w1, w2 = inputs
+        y, normed, norm = ops.norm_cast(x, branch, gain, shift, slots["fc1.input"])
+        hidden = output(normed, w1, slots["fc1.weight"], y.dtype)
         activated, kept = ops.gelu_cast(hidden, slots["fc2.input"], slots["gelu.input"])
-        ctx.save_for_backward(x, kept.data, w1, w2, *norm)  # not normed, hidden or activated
+        del normed, hidden  # the step's peak is near, so free each tensor the moment it is spent
+        ctx.save_for_backward(kept.data, w1, w2, *norm)  # no 16-bit tensor at all
         ctx.slots = slots
-        return x, output(activated, w2, slots["fc2.weight"], x.dtype)
+        return y, output(activated, w2, slots["fc2.weight"], y.dtype)
 
     @staticmethod
     def backward(ctx: Any, skip_grad: Tensor, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, w1, w2, *statistics = ctx.saved_tensors
-        norm, slots = Norm(*statistics), ctx.slots
+        hidden, w1, w2, *saved = ctx.saved_tensors
+        norm, slots, dtype = Norm(*saved), ctx.slots, out_grad.dtype
         kept = Fp8(hidden, slots["gelu.input"].inverse_scale)
 
         grad, grad_t = ops.cast_gradient([out_grad], slots["fc2.grad"])
         d_w2 = weight_grad(grad_t, ops.rebuild_gelu(kept, slots["fc2.input"]))
-        d_activated = input_grad(grad, w2, slots["fc2.weight"], x.dtype)
-        del grad, grad_t  # the step's peak is here, so free everything the moment it is spent
+        d_activated = input_grad(grad, w2, slots["fc2.weight"], dtype)
+        del grad, grad_t
 
         grad, grad_t = ops.cast_gradient([d_activated], slots["fc1.grad"], gelu_of=kept)
         del d_activated
-        d_w1 = weight_grad(grad_t, ops.rebuild(x, slots["fc1.input"], norm))
-        d_normed = input_grad(grad, w1, slots["fc1.weight"], x.dtype)
-        return *ops.norm_backward(d_normed, skip_grad, x, norm), d_w1, d_w2, None
+        d_w1 = weight_grad(grad_t, ops.rebuild_norm(norm, slots["fc1.input"]))
+        d_normed = input_grad(grad, w1, slots["fc1.weight"], dtype)
+        d_y, d_gain, d_shift = ops.norm_backward(d_normed, skip_grad, norm)
+        return None, d_y, d_y, d_gain, d_shift, d_w1, d_w2
 
 
 class FusedBlock(Block):
@@ -138,8 +139,9 @@ class FusedBlock(Block):
         x = x.flatten(0, 1).contiguous()
         x, *qkv = NormQKV.apply(x, norm1.weight, norm1.bias, self.qkv.weight, slots, self.end_step)
         attended = self.attend(*(part.view(shape) for part in qkv)).flatten(0, 1)
-        x = x + self.drop(Projection.apply(attended, self.proj.weight, slots))
-        x, out = NormMLP.apply(x, norm2.weight, norm2.bias, self.fc1.weight, self.fc2.weight, slots)
+        branch = self.drop(Projection.apply(attended, self.proj.weight, slots))
+        mlp = norm2.weight, norm2.bias, self.fc1.weight, self.fc2.weight
+        x, out = NormMLP.apply(slots, x, branch, *mlp)
         return (x + self.drop(out)).view(shape)
 
     def slots(self) -> Slots:

@@ -15,12 +15,17 @@ kernel = triton.jit(do_not_specialize_on_alignment=["amax", "kept_amax"])
 
 
 @triton.jit
-def to_fp8(value, inverse_scale, amax, dtype: tl.constexpr):
-    """Cast with the scale that earlier steps chose, and record this step's amax for later ones."""
+def record_amax(value, amax):
+    """Note this step's largest magnitude, for the scales of later steps."""
     if amax is not None:
         # Non-negative floats sort as their bits do, and an integer maximum is a single atomic.
         largest = tl.max(tl.abs(value)).to(tl.int32, bitcast=True)
         tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
+
+
+@triton.jit
+def to_fp8(value, inverse_scale, dtype: tl.constexpr):
+    """Cast with the scale that earlier steps chose. Not having to wait for the amax is the point."""
     top: tl.constexpr = 448.0 if dtype == tl.float8e4nv else 57344.0
     scaled = value * (1 / tl.load(inverse_scale))
     return tl.clamp(scaled, -top, top, propagate_nan=tl.PropagateNan.ALL).to(dtype)
@@ -28,29 +33,43 @@ def to_fp8(value, inverse_scale, amax, dtype: tl.constexpr):
 
 @triton.jit
 def gelu_gate(x):
-    """GELU(x) = x * gate(x). This is the tanh variant, written with a sigmoid."""
-    return tl.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+    """GELU(x) = x * gate(x). The hardware's tanh is good to 11 bits, and FP8 keeps 4."""
+    inner = x * (0.7978845608 + 0.0356774081 * x * x)
+    tanh = tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1
+    )
+    return 0.5 + 0.5 * tanh
+
+
+@triton.jit
+def addresses(row, column, width):
+    """Each thread takes 8 neighbours from every tensor, so that none needs reshuffling."""
+    return tl.max_contiguous(row * width + column, (1, 8))
 
 
 @kernel
 def norm_cast(
-    x, gain, shift, out, mean, rstd, inverse_scale, amax, height, width, eps,
+    x, branch, total, gain, shift, kept, rstd, out, inverse_scale, amax, height, width, eps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """LayerNorm, straight to FP8. Each program takes a few whole rows."""
+    """LayerNorm of x, or of total = x + branch, straight to FP8. A program takes whole rows."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    inside = (row < height) & (column < width)
-    value = tl.load(x + row * width + column, inside, 0.0).to(tl.float32)
-    centre = tl.sum(value, 1, keep_dims=True) / width
-    value = tl.where(inside, value - centre, 0.0)
+    column = tl.arange(0, COLUMNS)[None, :] + tl.zeros((ROWS, 1), tl.int32)
+    at, inside = addresses(row, column, width), (row < height) & (column < width)
+    value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if branch is not None:
+        value += tl.load(branch + at, inside, 0.0)
+        tl.store(total + at, value, inside)
+    value = tl.where(inside, value - tl.sum(value, 1, keep_dims=True) / width, 0.0)
     spread = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / width + eps)
-    tl.store(mean + row, centre, row < height)
+    value *= spread
     tl.store(rstd + row, spread, row < height)
-    value = value * spread * tl.load(gain + column, column < width, 0.0)
+    # Unit variance and at most sqrt(width) in size: E4M3 holds this without a scale.
+    tl.store(kept + at, value.to(tl.float8e4nv), inside)
+    value *= tl.load(gain + column, column < width, 0.0)
     value = tl.where(inside, value + tl.load(shift + column, column < width, 0.0), 0.0)
-    value = to_fp8(value, inverse_scale, amax, out.dtype.element_ty)
-    tl.store(out + row * width + column, value, inside)
+    tl.store(out + at, to_fp8(value, inverse_scale, out.dtype.element_ty), inside)
+    record_amax(value, amax)
 
 
 @kernel
@@ -58,79 +77,94 @@ def gelu_cast(
     x, out, inverse_scale, amax, kept, kept_inverse_scale, kept_amax, count, BLOCK: tl.constexpr
 ):
     """One read, two FP8 writes: GELU(x) for the next matmul, and x itself to keep for backward."""
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < count
-    value = tl.load(x + index, inside, 0.0).to(tl.float32)
-    activated = to_fp8(value * gelu_gate(value), inverse_scale, amax, out.dtype.element_ty)
-    tl.store(out + index, activated, inside)
-    value = to_fp8(value, kept_inverse_scale, kept_amax, kept.dtype.element_ty)
-    tl.store(kept + index, value, inside)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < count, 0.0).to(tl.float32)
+    activated = value * gelu_gate(value)
+    tl.store(out + at, to_fp8(activated, inverse_scale, out.dtype.element_ty), at < count)
+    tl.store(kept + at, to_fp8(value, kept_inverse_scale, kept.dtype.element_ty), at < count)
+    record_amax(activated, amax)
+    record_amax(value, kept_amax)
 
 
-@kernel
-def cast_tile(
-    x, rows, columns, inverse_scale, amax,
-    mean, rstd, gain, shift, kept, kept_inverse_scale,
-    height, width, rows_stride, padded_height,
-    DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """Cast a matrix to FP8, and write it as it is (`rows`), transposed (`columns`), or both.
-
-    The matrix is x, LayerNorm(x), GELU(kept) or x * GELU'(kept), according to what is given.
-    """
-    across = tl.cdiv(width, COLUMNS)
-    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < height) & (column < width)
+@triton.jit
+def read(x, gain, shift, kept, kept_inverse_scale, row, column, height, width):
+    """x, x * gain + shift, GELU(kept) or x * GELU'(kept), according to what is given."""
+    at, inside = row * width + column, (row < height) & (column < width)
     if x is not None:
-        value = tl.load(x + row * width + column, inside, 0.0).to(tl.float32)
-    if mean is not None:
-        value -= tl.load(mean + row, row < height, 0.0)
-        value *= tl.load(rstd + row, row < height, 0.0)
+        value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if gain is not None:
         value *= tl.load(gain + column, column < width, 0.0)
         value = tl.where(inside, value + tl.load(shift + column, column < width, 0.0), 0.0)
     if kept is not None:
-        hidden = tl.load(kept + row * width + column, inside, 0.0).to(tl.float32)
-        hidden *= tl.load(kept_inverse_scale)
+        hidden = tl.load(kept + at, inside, 0.0).to(tl.float32) * tl.load(kept_inverse_scale)
         gate = gelu_gate(hidden)
         if x is None:
             value = hidden * gate
         else:
             slope = 1.5957691216 + 0.2140644489 * hidden * hidden
             value *= gate * (1 + hidden * (1 - gate) * slope)
-    value = to_fp8(value, inverse_scale, amax, DTYPE)
-    if rows is not None:
-        tl.store(rows + row * rows_stride + column, value, inside)
+    return value
+
+
+@kernel
+def cast_tile(
+    x, gain, shift, kept, kept_inverse_scale, rows, columns, inverse_scale, amax,
+    height, width, rows_stride,
+    DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Cast what `read` gives to FP8, and write it as it is (`rows`), transposed, or both.
+
+    The transpose moves 32-bit words that hold four rows each. Transposing single FP8 values is
+    slower, and Triton 3.6's assembler gets it wrong on Hopper (triton-lang/triton#11111).
+    """
+    across = tl.cdiv(width, COLUMNS)
+    word = (tl.program_id(0) // across).to(tl.int64) * (ROWS // 4) + tl.arange(0, ROWS // 4)[
+        :, None
+    ]
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    words = tl.zeros((ROWS // 4, COLUMNS), tl.int32)
+    largest = tl.zeros((ROWS // 4, COLUMNS), tl.float32)
+    for byte in tl.static_range(4):
+        row = 4 * word + byte
+        value = read(x, gain, shift, kept, kept_inverse_scale, row, column, height, width)
+        largest = tl.maximum(largest, tl.abs(value))
+        codes = to_fp8(value, inverse_scale, DTYPE)
+        if rows is not None:
+            tl.store(rows + row * rows_stride + column, codes, (row < height) & (column < width))
+        words |= codes.to(tl.uint8, bitcast=True).to(tl.int32) << (8 * byte)
     if columns is not None:  # the padding is written too, as zeros
-        wanted = (row < padded_height) & (column < width)
-        tl.store(columns + column * padded_height + row, value, wanted)
+        length = tl.cdiv(height, 16) * 4
+        wanted = (word < length) & (column < width)
+        tl.store(columns.to(tl.pointer_type(tl.int32)) + column * length + word, words, wanted)
+    record_amax(largest, amax)
 
 
 @triton.jit
 def norm_backward(
-    grad, skip_grad, x, gain, mean, rstd, out, partial_sums, height, width,
+    grad, skip_grad, kept, rstd, gain, out, partial_sums, height, width,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """LayerNorm's input gradient plus the skip connection's, and a share of its parameters'."""
-    column = tl.arange(0, COLUMNS)[None, :]
+    column = tl.arange(0, COLUMNS)[None, :] + tl.zeros((ROWS, 1), tl.int32)
     gains = tl.load(gain + column, column < width, 0.0)
     gain_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
     shift_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
     first = tl.program_id(0) * ROWS
     while first < height:
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        at, inside = row * width + column, (row < height) & (column < width)
+        at, inside = addresses(row, column, width), (row < height) & (column < width)
         dy = tl.load(grad + at, inside, 0.0).to(tl.float32)
-        normal = tl.load(x + at, inside, 0.0).to(tl.float32)
+        normal = tl.load(kept + at, inside, 0.0).to(tl.float32)
         skip = tl.load(skip_grad + at, inside, 0.0)
         spread = tl.load(rstd + row, row < height, 0.0)
-        normal = (normal - tl.load(mean + row, row < height, 0.0)) * spread
         gain_grad += dy * normal
         shift_grad += dy
         dy *= gains
-        drift = tl.sum(dy, 1, keep_dims=True) + normal * tl.sum(dy * normal, 1, keep_dims=True)
-        tl.store(out + at, (dy - drift / width) * spread + skip, inside)
+        along_normal = tl.sum(dy * normal, 1, keep_dims=True) / width
+        dx = (dy - tl.sum(dy, 1, keep_dims=True) / width - normal * along_normal) * spread
+        tl.store(out + at, dx + skip, inside)
         first += tl.num_programs(0) * ROWS
+    column = tl.arange(0, COLUMNS)[None, :]
     mine = partial_sums + tl.program_id(0) * 2 * width + column
     tl.store(mine, tl.sum(gain_grad, 0, keep_dims=True), column < width)
     tl.store(mine + width, tl.sum(shift_grad, 0, keep_dims=True), column < width)
@@ -140,10 +174,11 @@ def norm_backward(
 def update_scales(scale, history, tops, count, length, COUNT: tl.constexpr, LENGTH: tl.constexpr):
     """`DelayedScale.update` for all of a block's tensors, in one launch instead of dozens."""
     tensor, age = tl.arange(0, COUNT)[None, :], tl.arange(0, LENGTH)[:, None]
-    inside = (tensor < count) & (age < length)
+    seen = tl.load(history + tensor, tensor < count, 0.0).to(tl.int32, bitcast=True) != 0
+    inside = seen & (age < length)
     rolled = tl.load(history + (age + 1) % length * count + tensor, inside, 0.0)
     largest = tl.max(tl.where(rolled == rolled, rolled, 0.0), 0, keep_dims=True)
-    usable = (tensor < count) & (largest > 0) & (largest < float("inf"))
+    usable = (largest > 0) & (largest < float("inf"))
     chosen = tl.load(tops + tensor, usable, 1.0) / tl.where(usable, largest, 1.0)
     tl.store(scale + tensor, tl.minimum(chosen, 2.0**126), usable)
     tl.debug_barrier()  # every read of the history must precede every write

@@ -38,7 +38,6 @@ def paired_runs(data: Data, cases: dict[str, dict[str, Any]], steps: int) -> dic
                     "precision": run.precision,
                     "engine": run.engine,
                     "seed": seed,
-                    "step_ms": round(run.step_ms, 3),
                     "peak_mib": round(run.peak_mib or 0, 1),
                     "val_steps": list(run.val_losses),
                     "val_losses": [round(loss, 5) for loss in run.val_losses.values()],

@@ -73,8 +73,6 @@ def test_emulation_matches_te_linear_step_by_step(recipe, dtype):
     for size in 1, 2, 0.5, 30, 1, 1, 0, 1, 1, 0.1, 1:
         x = (size * torch.randn(256, 512, device="cuda")).to(dtype)
         grad = (1e-3 * size * torch.randn(256, 384, device="cuda")).to(dtype)
-        if size == 0 and ours.scales():
-            continue  # TE skips an all-zero step: it takes the layer for one that did not run
         results = []
         for layer, kind in (ours, torch.float32), (theirs, dtype):
             layer.zero_grad()
@@ -113,13 +111,15 @@ class TestFused:
         for name, error in fused.items():
             assert error < min(1.35 * emulated[name], 0.16), (name, fused, emulated)
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     @pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
-    def test_casts_equal_round_to_and_saturate(self, fmt):
+    def test_casts_equal_round_to_and_saturate(self, fmt, dtype):
         from helpers.engines import fp8_ops
         from helpers.engines.fused import DTYPES
 
         torch.manual_seed(0)
         x = torch.randn(203, 80, device="cuda") * torch.logspace(-7, 6, 80, device="cuda")
+        x = x.to(dtype)
         amax, inverse_scale = torch.zeros((), device="cuda"), torch.tensor(0.25, device="cuda")
         slot = fp8_ops.Slot(DTYPES[fmt], inverse_scale, amax)
         rows, columns = fp8_ops.cast_gradient([x], slot)
@@ -142,12 +142,12 @@ class TestFused:
             plain.update(helpers.FORMATS["e4m3"], margin=0)
             torch.testing.assert_close(ours, plain, rtol=1e-6, atol=0, equal_nan=True)
 
-    def test_keeps_sixteen_bytes_per_token_and_width(self):
+    def test_keeps_fourteen_bytes_per_token_and_width(self):
         size = helpers.Size(1024, 1, 8, 256, 4)
         block = helpers.build_model(size, "fp8", "fused").block(0)
         x = torch.randn(4, 256, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         saved = saved_tensors(lambda: block(x), block.parameters())
-        assert sum(tensor.bytes for tensor in saved) / x.numel() == pytest.approx(16, abs=0.1)
+        assert sum(tensor.bytes for tensor in saved) / x.numel() == pytest.approx(14, abs=0.1)
 
     def test_the_8_bit_optimizer_follows_adamw_inside_a_graph(self):
         pytest.importorskip("torchao")

@@ -1,0 +1,106 @@
+"""The benchmark's bookkeeping, with a stand-in for the process that needs a GPU."""
+
+import json
+import sys
+
+import pytest
+
+import helpers
+from helpers import benchmark
+from helpers.__main__ import main
+from helpers.benchmark import runner
+from helpers.benchmark.worker import time_by_kind
+
+WORKER = """
+import json, sys
+case = json.loads(sys.argv[1])["case"]
+if case == "fp8-te":
+    print('@row {"status": "out of memory"}')
+    sys.exit()
+print("a library's chatter")
+print("@ready", flush=True)
+sys.stdin.readline()
+if case in sys.argv[0].split("crash=")[-1]:
+    sys.exit("Segmentation fault")
+ms, mib = (10, 1000) if case == "bf16-compiled" else (8, 600)
+row = dict(status="ok", step_ms=ms, step_ms_min=ms, step_ms_max=ms, peak_mib=mib, loss=1)
+print("@row", json.dumps(row))
+"""
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "default_device", lambda: "cuda")
+
+    def run(*arguments, crash="nothing"):
+        script = tmp_path / f"crash={crash}.py"
+        script.write_text(WORKER)
+        monkeypatch.setattr(runner, "COMMAND", [sys.executable, str(script)])
+        return main(["bench", "--out", str(tmp_path / "out.json"), "--sizes", "mini", *arguments])
+
+    run.file = tmp_path / "out.json"
+    run.rows = lambda: {row["case"]: row for row in json.loads(run.file.read_text())["rows"]}
+    return run
+
+
+@pytest.mark.parametrize("jobs", ["1", "3"])
+def test_rows_carry_ratios_and_out_of_memory_is_a_result(bench, jobs):
+    assert bench("--cases", "fp8-fused", "fp8-te", "--jobs", jobs) == 0
+    rows = bench.rows()
+    assert (rows["fp8-fused"]["speedup"], rows["fp8-fused"]["memory_change"]) == (1.25, -0.4)
+    assert (rows["fp8-te"]["status"], rows["fp8-te"]["step_ms"]) == ("out of memory", None)
+    assert json.loads(bench.file.read_text())["environment"]["torch"]
+
+
+def test_a_split_run_adds_rows_and_times_the_baseline_again(bench):
+    bench("--cases", "fp8-fused")
+    bench("--cases", "fp32")
+    rows = bench.rows()
+    assert (
+        rows["fp32"]["sitting"] == rows["bf16-compiled"]["sitting"] != rows["fp8-fused"]["sitting"]
+    )
+
+
+def test_a_crash_is_reported_and_destroys_no_result(bench, capsys):
+    bench("--cases", "fp8-fused")
+    assert bench("--cases", "fp8-fused", "fp32", crash="fp8-fused") == 1
+    assert "Segmentation fault" in capsys.readouterr().err
+    assert bench.rows()["fp8-fused"]["step_ms"] == bench.rows()["fp32"]["step_ms"] == 8
+
+
+@pytest.mark.parametrize("content", ['{"rows": [], "environment": {"device": "L4"}}', "notes"])
+def test_another_file_is_never_overwritten(bench, capsys, content):
+    bench.file.write_text(content)
+    assert bench() == 1
+    assert "Choose another --out" in capsys.readouterr().err and bench.file.read_text() == content
+
+
+@pytest.mark.parametrize("arguments", [["--cases", "fp9"], ["--sizes", "big"], ["--jobs", "0"]])
+def test_bad_arguments_get_one_line(bench, capsys, arguments):
+    assert bench(*arguments) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1 and not bench.file.exists()
+
+
+def test_without_a_gpu_it_points_to_the_recorded_results(monkeypatch, capsys):
+    monkeypatch.setenv("FP8_COURSE_DEVICE", "cpu")
+    assert main(["bench"]) == 1
+    assert "needs a CUDA GPU" in capsys.readouterr().err
+
+
+def test_kernels_are_sorted_by_what_they_do():
+    kinds = time_by_kind(
+        [
+            ("nvjet_sm90_qqtst_128x128", 1000),
+            ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop", 2000),
+            ("triton_poi_fused__scaled_dot_product_cudnn_attention_backward_cat", 300),
+            ("cast_tile", 200),
+            ("multi_tensor_apply_kernel<FusedAdamMathFunctor>", 4000),
+            ("vectorized_elementwise_kernel<add>", 100),
+        ]
+    )
+    assert list(kinds.values()) == [2.0, 1.0, 4.0, 0.5, 0.1]
+
+
+def test_sizes_are_named_by_their_shape():
+    assert helpers.get_size("mini", dropout=0).name == "mini"
+    assert helpers.get_size("mini", batch=2).name == "width 384, 6 layers, 2 x 256 tokens"
