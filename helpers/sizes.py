@@ -52,7 +52,7 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(width=96, layers=2, heads=3, context=32, batch=32, lr=2e-3),
+    "tiny": Size(width=96, layers=2, heads=3, context=32, batch=32, lr=1e-3),
     "mini": Size(width=384, layers=6, heads=6, context=256, batch=64, lr=1e-3, dropout=0.2),
     "small": Size(width=768, layers=12, heads=12, context=1024, batch=16),
     "wide": Size(width=2048, layers=8, heads=16, context=1024, batch=16),

@@ -162,10 +162,11 @@ class Bench:
             return output.detach(), list(torch.autograd.grad(output, [x, *weights], self.grad)[1:])
 
         # The timed passes come first: they also settle the delayed scales.
-        graph_ms = time_ms(both, repeats=10, graph=True) if x.is_cuda else None
-        eager_ms = time_ms(both, repeats=10)
+        # The speed of a busy GPU wanders, so it needs many repeats.
+        graph_ms = time_ms(both, repeats=40, graph=True) if x.is_cuda else None
+        eager_ms = time_ms(both, repeats=20 if x.is_cuda else 3)
         output, grads = both()
-        kernels = launches(both)
+        kernels = quickest([launches(both) for _ in range(3)])
         saved = saved_tensors(forward, ignore=weights)
         weight_shapes = [sorted(weight.shape) for weight in weights]
         return {
@@ -197,6 +198,12 @@ def launches(work: Callable[[], object]) -> list[tuple[str, float]]:
         for name, microseconds in kernel_times(work)
         if not name.startswith(("Memcpy", "Memset"))
     ]
+
+
+def quickest(passes: list[list[tuple[str, float]]]) -> list[tuple[str, float]]:
+    """Each kernel's best time over several passes: in any one, a few are held up."""
+    whole = [kernels for kernels in passes if len(kernels) == max(map(len, passes))]
+    return [min(same, key=lambda kernel: kernel[1]) for same in zip(*whole, strict=True)]
 
 
 def every_step(bench: Bench) -> Iterator[dict[str, Any]]:

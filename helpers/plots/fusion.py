@@ -17,7 +17,7 @@ Row = Mapping[str, Any]
 
 # A kernel is of the first kind whose pattern its name matches.
 KINDS = {
-    "attention": ("sdpa|flash|fmha|attention|fused_attn|cudnn", NEUTRALS[3]),
+    "attention": ("sdpa|flash|fmha|attention|cudnn|dot_do_o|convert_dq", NEUTRALS[3]),
     "matmul": ("nvjet|gemm|cutlass|^(linear|mm)$", "#BBBBBB"),
     "norm": ("^ln_|layer_?norm|gammabeta", NEUTRALS[0]),
     "GELU": ("gelu|tanh|cast_transpose_fus", NEUTRALS[1]),
@@ -83,7 +83,7 @@ def print_forward(result: Result, step: str, precision: str) -> None:
     row = find(result, step, precision)
     print(f"{step} in {precision}, forward pass; {result.label}")
     for name, microseconds in row["kernels"][: row["forward_kernels"]]:
-        print(f"{microseconds:7.0f} µs  {kind_of(name):<20} {name.split('(')[0][:66]}")
+        print(f"{microseconds:7.0f} µs  {kind_of(name):<20} {name.replace('__nv_', '')[:66]}")
 
 
 def label_rows(ax: Axes, rows: Sequence[Row]) -> None:
@@ -109,7 +109,7 @@ def overview(result: Result) -> None:
         ax.tick_params(axis="y", length=0)
     axes[1].set_xlabel("MiB, kept for the backward pass")
     label_rows(axes[0], rows)
-    figure.suptitle(caption(result))
+    figure.suptitle(caption(result), fontsize=10)
     plt.show()
 
 

@@ -43,7 +43,7 @@ def task_curve(losses: Sequence[float], levels: Mapping[str, float], label: str)
 
 
 def paired(rows: Sequence[Row], title: str) -> None:
-    """Validation curves; and each seed's FP8 gap, over the range that BF16's seeds cover."""
+    """Validation curves; and each seed's FP8 gap, over the widest gap between BF16's seeds."""
     steps = np.array(rows[0]["val_steps"])
     curves = {
         precision: {row["seed"]: row["val_losses"] for row in rows if row["precision"] == precision}
@@ -58,15 +58,13 @@ def paired(rows: Sequence[Row], title: str) -> None:
     left.set(title="Validation loss", xlabel="step", ylabel=LOSS)
     left.legend()
 
-    spread = 100 * (bf16 / bf16.mean(0) - 1)
+    spread = 100 * (bf16.max(0) / bf16.min(0) - 1)
     band: dict[str, Any] = {"color": COLORS["bf16"], "alpha": 0.2, "linewidth": 0}
-    right.fill_between(
-        steps, spread.min(0), spread.max(0), label="bf16's seeds, about their mean", **band
-    )
+    right.fill_between(steps, -spread, spread, label="± the widest gap between bf16 seeds", **band)
     lines = right.plot(steps, 100 * (fp8 / bf16 - 1).T, ".-", color=COLORS["fp8"], lw=1, ms=4)
     lines[0].set_label("fp8 against bf16 with the same seed")
     right.axhline(0, color=COLORS["bf16"], linewidth=0.8)
-    reach = 1.45 * max(map(abs, right.get_ylim()))
+    reach = 1.35 * max(map(abs, right.get_ylim()))
     right.set(title="The gap, beside the noise", xlabel="step", ylim=(-reach, reach))
     right.set_ylabel("difference in loss (%); up is worse")
     right.legend(loc="lower left")
@@ -113,10 +111,13 @@ def cast_maps(cases: Mapping[str, pd.DataFrame], title: str) -> None:
     for ax, (case, kind) in zip(axes, panels, strict=True):
         shares = cases[case].pivot(index="layer", columns="role", values=kind)
         percent = 100 * shares.loc[layers, roles].to_numpy()
+        amax = cases[case].set_index(["layer", "role"])["amax"]
         ax.imshow(percent.clip(min=1e-3), cmap="Purples", norm=LogNorm(1e-3, 100), aspect="auto")
         for (y, x), value in np.ndenumerate(percent):
             text = "0" if value == 0 else "<0.01" if value < 0.01 else f"{value:.2f}"
             text = f"{value:.0f}" if value >= 10 else text
+            if amax[layers[y], roles[x]] == 0:  # a later layer lost it all
+                text = "no signal"
             color = "white" if value > 1 else "black"
             ax.text(x, y, text, ha="center", va="center", fontsize=8, color=color)
         ax.set_title(f"{case}:\n{kind} (% of values)")
