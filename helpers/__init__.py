@@ -7,6 +7,7 @@ from helpers.hardware import detect
 from helpers.model import build_model
 from helpers.recipes import Recipe
 from helpers.run import Run
+from helpers.saving import load_run
 from helpers.schemes import fake_quantize
 from helpers.sizes import SIZES, Size, get_size
 from helpers.synthetic import held_out_prompts, reversal_task
@@ -27,6 +28,7 @@ __all__ = [
     "generate",
     "get_size",
     "held_out_prompts",
+    "load_run",
     "load_text",
     "reversal_task",
     "round_to",

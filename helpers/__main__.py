@@ -9,6 +9,7 @@ from helpers.errors import CourseError
 COMMANDS = {
     "doctor": ("doctor", "say what this machine can run, and how to mend the rest"),
     "install-te": ("te_install", "install Transformer Engine beside the installed torch"),
+    "train": ("train_command", "train a GPT on a text file, with checkpoints"),
     "bench": ("benchmark", "time whole training steps, and read their peak memory"),
     "notebooks": ("execute", "run the notebooks headless, and store their outputs"),
     "record": ("experiments", "measure on an FP8 GPU, and write helpers/recorded/"),
@@ -31,8 +32,8 @@ def main(argv: list[str] | None = None) -> int:
     except CourseError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
         return 130
 
 

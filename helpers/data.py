@@ -1,7 +1,9 @@
 """Training data: bytes, split into a training and a validation part, and cut into batches."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,6 +29,14 @@ class Data:
         tokens = torch.from_numpy(np.frombuffer(bytearray(text, "utf-8"), dtype=np.uint8))
         split = len(tokens) * 9 // 10 // stride * stride
         return cls(name, text, tokens[:split], tokens[split:], stride)
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells whether a resumed run has the same text, whatever its file is now called."""
+        digest = hashlib.sha256(f"{self.stride} {len(self.train)} ".encode())
+        for part in self.train, self.val:
+            digest.update(part.contiguous().numpy().data)
+        return digest.hexdigest()
 
     def check_fits(self, size: Size) -> None:
         if min(len(self.train), len(self.val)) <= size.context:

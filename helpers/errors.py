@@ -15,6 +15,10 @@ class SettingError(CourseError, ValueError):
     """An argument or an input file that cannot be used."""
 
 
+class CheckpointError(CourseError, ValueError):
+    """A run that cannot be saved, opened or resumed."""
+
+
 class UnavailableError(CourseError, RuntimeError):
     """A request that this machine cannot run."""
 

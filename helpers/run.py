@@ -15,6 +15,8 @@ class Run:
     val_losses: dict[int, float] = field(default_factory=dict)  # by the number of steps taken
     step_times_ms: list[float] = field(default_factory=list)
     peak_mib: float | None = None  # allocated on the GPU by this run; None on other devices
+    # The label of what trained it, by the steps taken before: a run can resume on another machine.
+    trained_with: dict[int, str] = field(default_factory=dict)
 
     @property
     def val_loss(self) -> float:

@@ -43,6 +43,9 @@ class TrainStep:
         self.graph: torch.cuda.CUDAGraph | None = None
         self.calls = 0
 
+    def prime(self, tokens: Tensor, targets: Tensor) -> None:
+        self.model.prime_scales(tokens.to(self.model.device), targets.to(self.model.device))
+
     def set_lr(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
             if isinstance(group["lr"], Tensor):

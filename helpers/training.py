@@ -2,19 +2,25 @@
 
 import gc
 import math
+import os
 import time
 from collections.abc import Callable
 
 import torch
 
+from helpers import distributed
+from helpers.checkpoint import Checkpoint, Settings
 from helpers.data import Data
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
+from helpers.interrupt import DeferredInterrupt
 from helpers.model import GPT, build_model, private_random_state
 from helpers.optimizers import learning_rate
 from helpers.progress import progress_bar
 from helpers.recipes import Recipe
 from helpers.run import Run
+from helpers.saving import Store
 from helpers.sizes import Size, get_size
+from helpers.state import capture, restore_training, seed_generators
 from helpers.step import TrainStep
 
 
@@ -26,15 +32,21 @@ def train(
     steps: int = 200,
     seed: int = 0,
     eval_every: int = 50,
+    out: str | os.PathLike[str] | None = None,
     *,
+    save_every: int | None = None,
+    resume: bool = False,
     recipe: str | Recipe | None = None,
     optimizer: str = "adamw",
     graph: bool = True,
     progress: bool = True,
     on_step: Callable[[Run], None] | None = None,
 ) -> Run:
-    """Train a GPT on `data`. Runs with one seed start from the same weights and see the same batches.
+    """Train a GPT on `data`. Runs with one seed get the same first weights and the same batches.
 
+    out: a folder to save the run in: every `save_every` steps (by default, at each evaluation),
+        at the end, and on Ctrl-C. Without one, Ctrl-C keeps the run in memory.
+    resume: continue the run in `out`, or the one in memory. Repeat its other arguments.
     recipe: "delayed", "current", "block" or a `Recipe`; FP8's default is delayed scaling.
     optimizer: "adamw", or "adamw-8bit" to shrink its state on a GPU.
     graph: on a GPU, replay each step from a CUDA graph.
@@ -45,48 +57,85 @@ def train(
     size = get_size(size)
     at_least("steps", steps, 1)
     at_least("eval_every", eval_every, 1)
+    if save_every is not None and out is None:
+        raise SettingError("save_every needs somewhere to save. Give a folder as out.")
+    save_every = eval_every if save_every is None else save_every
+    at_least("save_every", save_every, 1)
     data.check_fits(size)
 
     already_allocated = start_counting_memory()
     model = build_model(size, precision, engine, recipe=recipe, seed=seed)
-    run = Run(model, seed)
+    precision = model.choice.precision
+    settings = Settings(data.digest, precision, size, model.recipe, steps, seed, optimizer)
     remedy = f"Lower the batch, as in size=helpers.get_size(size, batch={max(size.batch // 2, 1)})."
     with (
         explain_out_of_memory(f"training ({size.name})", f"{remedy} Or choose a smaller size."),
         private_random_state(model.choice.device),
-        progress_bar(steps, f"{model.choice.label}, seed {seed}", show=progress) as bar,
+        Store(out) as store,
     ):
-        torch.manual_seed(seed)  # for dropout
-        take_step = TrainStep(model, optimizer=optimizer, graph=graph)
-        if model.recipe.prime:
-            model.prime_scales(*(part.to(model.device) for part in data.batch(size, 0, seed)))
-        for step in range(steps):
-            batch = data.batch(size, step, seed)
-            take_step.set_lr(learning_rate(step, steps, size.lr))
-            started = time.perf_counter()
-            loss = take_step(*batch).item()  # waits for the GPU
-            run.step_times_ms.append(1000 * (time.perf_counter() - started))
-            run.losses.append(finite(loss, model, step + 1))
-            if (step + 1) % eval_every == 0 or step + 1 == steps:
-                if model.device.type == "cuda" and run.peak_mib is None:
-                    # Evaluation's own tensors are no part of a training step.
-                    run.peak_mib = (torch.cuda.max_memory_allocated() - already_allocated) / 2**20
-                run.val_losses[step + 1] = finite(evaluate(model, data), model, step + 1)
-                bar.set_postfix_str(f"validation loss {run.val_loss:.3f}", refresh=False)
-            if on_step is not None:
-                on_step(run)
-            bar.update()
+        run, take_step = start(model, data, settings, store.open(settings, resume), graph)
+        title, show = f"{run.label}, seed {seed}", progress and distributed.rank() == 0
+        with (
+            progress_bar(steps, title, show, initial=len(run.losses)) as bar,
+            DeferredInterrupt() as ctrl_c,
+        ):
+            for step in range(len(run.losses), steps):
+                done, batch = step + 1, data.batch(size, step, seed)
+                take_step.set_lr(learning_rate(step, steps, size.lr))
+                started = time.perf_counter()
+                loss = take_step(*batch).item()  # waits for the GPU
+                run.step_times_ms.append(1000 * (time.perf_counter() - started))
+                run.losses.append(finite(loss, model, done))
+                if done % eval_every == 0 or done == steps:
+                    if model.device.type == "cuda" and run.peak_mib is None:
+                        # Evaluation's own tensors are no part of a training step.
+                        peak = torch.cuda.max_memory_allocated()
+                        run.peak_mib = (peak - already_allocated) / 2**20
+                    run.val_losses[done] = finite(evaluate(model, data, shared=True), model, done)
+                    bar.set_postfix_str(f"validation loss {run.val_loss:.3f}", refresh=False)
+                if on_step is not None:
+                    on_step(run)
+                bar.update()
+                stop = distributed.total(ctrl_c.pressed) > 0  # every rank stops, or none
+                if stop or (out is not None and (done % save_every == 0 or done == steps)):
+                    store.save(capture(run, take_step, settings, data))
+                if stop:  # raised, so that a loop over runs cannot take a short one for whole
+                    raise KeyboardInterrupt(
+                        f"Interrupted after step {done} of {steps}. {store.how_to_go_on()}"
+                    )
     return run
 
 
-def evaluate(model: GPT, data: Data) -> float:
-    """The validation loss, in nats per byte. It leaves the model and its scales as they were."""
+def start(
+    model: GPT, data: Data, settings: Settings, saved: Checkpoint | None, graph: bool
+) -> tuple[Run, TrainStep]:
+    """A run that is ready for its next step: its first, or the one after `saved`."""
+    if distributed.active():
+        take_step: TrainStep = distributed.ParallelStep(model, settings.optimizer)
+    else:
+        take_step = TrainStep(model, optimizer=settings.optimizer, graph=graph)
+    if saved is not None:
+        return restore_training(saved, take_step), take_step
+    seed_generators(settings.seed)
+    if model.recipe.prime:
+        take_step.prime(*data.batch(settings.size, 0, settings.seed))
+    return Run(model, settings.seed, trained_with={0: model.choice.label}), take_step
+
+
+def evaluate(model: GPT, data: Data, *, shared: bool = False) -> float:
+    """The validation loss, in nats per byte. It leaves the model and its scales as they were.
+
+    shared: divide the work among `torchrun`'s ranks, which must then all make this call.
+    """
     total, count = 0.0, 0
     with model.evaluating():
-        for tokens, targets in data.val_batches(model.size):
-            loss = model.loss(tokens.to(model.device), targets.to(model.device))
-            total, count = total + loss.item() * len(tokens), count + len(tokens)
-    return total / count
+        for batch in data.val_batches(model.size):
+            count += len(batch[0])
+            tokens, targets = distributed.shard(batch) if shared else batch
+            if len(tokens):
+                loss = model.loss(tokens.to(model.device), targets.to(model.device))
+                total += loss.item() * len(tokens)
+    return (distributed.total(total) if shared else total) / count
 
 
 def finite(loss: float, model: GPT, step: int) -> float:
