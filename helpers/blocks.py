@@ -12,7 +12,7 @@ from torch import Tensor
 
 from helpers.errors import SettingError, at_least
 from helpers.formats import FORMATS, Format, snap_
-from helpers.scaling import FP32, amax, block_amax, quantize_dequantize, snap_randomly_
+from helpers.scaling import FP32, block_amax, quantize_dequantize, snap_randomly_
 
 MX_BLOCK, NVFP4_BLOCK = 32, 16
 MX_RULES = ("ocp", "up")
@@ -41,11 +41,12 @@ def quantize_nvfp4(blocks: Tensor, stochastic: bool) -> Tensor:
 
     The operations come in TE's order, so that ties fall the same way.
     """
-    largest = amax(blocks)
+    block_largest = block_amax(blocks)
+    largest = block_largest.amax()
     encode = (torch.full_like(largest, E4M3.max * E2M1.max) / largest).clamp(max=FP32.max)
     encode = torch.where((largest > 0) & largest.isfinite(), encode, 1.0)
     tensor_scale = 1 / encode
-    block_scale = snap_(block_amax(blocks) * (encode * (1 / E2M1.max)), E4M3)
+    block_scale = snap_(block_largest * (encode * (1 / E2M1.max)), E4M3)
     scaled = blocks * (1 / (block_scale * tensor_scale)).clamp(max=FP32.max)
     codes = snap_randomly_(scaled, E2M1) if stochastic else snap_(scaled, E2M1)
     return codes.mul_(block_scale).mul_(tensor_scale)

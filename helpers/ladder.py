@@ -4,19 +4,20 @@ from dataclasses import dataclass
 
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware import FP8_CAPABILITY, NOT_TRIED, Machine, detect, too_old
+from helpers.recipes import FP4_PRECISIONS
 from helpers.te_probe import RECIPES, Trial
 
-PRECISIONS = ("auto", "fp32", "bf16", "fp16", "fp8")
-SCALINGS = ("delayed", "current", "block", "none")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16", "fp8", *FP4_PRECISIONS)
+SCALINGS = ("delayed", "current", "block", "mx", "none")  # those of FP8
 # The precisions that each engine computes.
 ENGINES = {
     "torch": ("fp32", "bf16", "fp16"),
-    "emulated": ("bf16", "fp16", "fp8"),
-    "te": ("bf16", "fp8"),
+    "emulated": ("bf16", "fp16", "fp8", *FP4_PRECISIONS),
+    "te": ("bf16", "fp8", "nvfp4"),
     "fused": ("fp8",),
 }
 # The engines that run real FP8 kernels, and the scalings that they have.
-_FP8_SCALINGS = {"te": ("delayed", "current", "block"), "fused": ("delayed",)}
+_FP8_SCALINGS = {"te": ("delayed", "current", "block", "mx"), "fused": ("delayed",)}
 # The compute capability at which each format got tensor cores.
 _FP16, _BF16 = (7, 0), (8, 0)
 
@@ -86,6 +87,11 @@ def _best_engine(machine: Machine, precision: str, scaling: str) -> tuple[str, s
     name = precision.upper()
     if precision in ENGINES["te"] and _runs(machine, precision, "te", scaling):
         return "te", f"Transformer Engine passed its {name} trial."
+    if precision in FP4_PRECISIONS:
+        why = "no engine here has kernels for it"
+        if precision in ENGINES["te"]:
+            why = _runs(machine, precision, "te", scaling).reason
+        return "emulated", f"{name} is emulated, with true rounding but no gain in speed: {why}."
     if precision == "fp8":
         why = _runs(machine, precision, "te", scaling).reason
         if _runs(machine, precision, "fused", scaling):
@@ -117,7 +123,7 @@ def _runs(machine: Machine, precision: str, engine: str, scaling: str) -> Trial:
 
 
 def _recipe(precision: str, scaling: str) -> str:
-    return scaling if precision == "fp8" else precision
+    return {"mx": "mxfp8"}.get(scaling, scaling) if precision == "fp8" else precision
 
 
 def _require(machine: Machine, precision: str, engine: str, scaling: str) -> None:

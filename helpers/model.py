@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from helpers.engines import block_class
 from helpers.engines.plain import Block, LayerNorm
-from helpers.errors import SettingError, at_least, explain_out_of_memory
-from helpers.ladder import Choice, choose
+from helpers.errors import SettingError, at_least, explain_out_of_memory, one_of
+from helpers.ladder import PRECISIONS, Choice, choose
 from helpers.recipes import Recipe, get_recipe
 from helpers.scaling import DelayedScale
 from helpers.sizes import VOCABULARY, Size, get_size
@@ -29,7 +29,7 @@ class GPT(nn.Module):
         super().__init__()
         self.size, self.choice, self.recipe = size, choice, recipe
         self.dtype = ACTIVATION_DTYPES.get(choice.precision, torch.bfloat16)
-        if choice.engine == "emulated":
+        if choice.engine == "emulated" and not recipe.fast:
             self.dtype = torch.float32
         # FP8 matmuls need a multiple of 16 rows. A coarser step also spares cuDNN from planning
         # attention afresh at every length that generation passes through.
@@ -89,17 +89,18 @@ class GPT(nn.Module):
             for name, state in self.block(index).scales().items()
         }
 
-    def prime_scales(self, tokens: Tensor, targets: Tensor) -> None:
+    def prime_scales(self, tokens: Tensor, targets: Tensor, share: float = 1.0) -> None:
         """Let delayed scaling see every tensor before a weight depends on it.
 
         A scale starts at 1, which rounds small gradients to zero. One pass is not enough: a layer
         learns its gradient's size only once the layer after it lets a gradient through.
+        `share` is the part of the batch that these tokens are, when several ranks divide it.
         """
         if not self.scales():
             return
         with private_random_state(self.choice.device), torch.enable_grad():
             for _ in range(3):
-                self.loss(tokens, targets).backward()
+                (share * self.loss(tokens, targets)).backward()
                 self.zero_grad()
 
     @contextmanager
@@ -143,10 +144,17 @@ def choose_for(precision: str, engine: str, recipe: str | Recipe | None) -> Choi
     if recipe is None or precision in ("fp32", "bf16", "fp16"):
         return choose(precision, engine)
     recipe = get_recipe(recipe, precision)
-    precision = "fp8" if precision == "auto" else precision
+    precision = recipe.precision if precision == "auto" else precision
+    if one_of("precision", precision, PRECISIONS) != recipe.precision:
+        raise SettingError(
+            f"The recipe is for {recipe.precision}, not {precision}. "
+            f"Use precision={recipe.precision!r}."
+        )
     if not recipe.needs_emulation:
+        if precision == "nvfp4":
+            return choose(precision, engine)
         return choose(precision, engine, recipe.scaling)
     if engine in ("te", "fused"):
         raise SettingError(f"The {engine} engine cannot follow {recipe}. Use engine='emulated'.")
     choice = choose(precision, "emulated" if engine == "auto" else engine)
-    return replace(choice, reason="No FP8 kernel follows this recipe, so it is emulated.")
+    return replace(choice, reason="No kernel follows this recipe, so it is emulated.")

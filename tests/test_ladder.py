@@ -71,6 +71,9 @@ def test_each_machine_lands_on_its_rung(name, auto, fp8, bf16, fp16):
         ("L4", "block", "emulated"),
         ("H100", "block", "te"),
         ("H100", "none", "emulated"),
+        ("H100", "mx", "emulated"),
+        ("B200", "mx", "te"),
+        ("RTX 5090", "mx", "emulated"),
         ("H100 without TE", "current", "emulated"),
     ],
 )
@@ -89,6 +92,12 @@ def test_fp8_follows_the_trial_of_its_own_scaling(name, scaling, engine):
 )
 def test_auto_precision_respects_an_explicit_engine(name, engine, precision):
     assert choose(engine=engine, machine=MACHINES[name]).precision == precision
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_fp4_is_emulated_except_where_nvfp4_passed_its_trial(name):
+    engines = [choose(p, machine=MACHINES[name]).engine for p in ("nvfp4", "mxfp4", "fp4")]
+    assert engines == ["te" if name == "B200" else "emulated", "emulated", "emulated"]
 
 
 def test_native_16_bit_matmuls_can_still_be_asked_for_on_a_cpu():
@@ -111,6 +120,8 @@ def test_a_choice_names_what_runs_and_says_why():
         ("H100", ("fp32", "te"), SettingError, "'torch'"),
         ("H100", ("fp8", "fused", "block"), SettingError, "emulated"),
         ("H100", ("fp8", "te", "none"), SettingError, "emulated"),
+        ("B200", ("mxfp4", "te"), SettingError, "emulated"),
+        ("H100", ("nvfp4", "te"), UnavailableError, "engine='emulated'"),
         ("CPU", ("fp8", "te"), UnavailableError, "engine='emulated'"),
         ("A100", ("fp8", "fused"), UnavailableError, "engine='emulated'"),
         ("H100 without TE", ("fp8", "te"), UnavailableError, "engine='fused'.*install-te"),

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.engines.plain import LINEARS, Block
+from helpers.engines.plain import LINEARS, Block, Linear
 from helpers.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
 from helpers.recipes import Recipe, get_recipe
 from helpers.scaling import DelayedScale
+from helpers.sizes import Size
 
 
 class RoundedMatmuls(torch.autograd.Function):
@@ -49,10 +50,11 @@ class EmulatedLinear(nn.Linear):
         self.casts = nn.ModuleDict({role: quantizer(self.recipe, role) for role in ROLES})
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, self.in_features).float()
+        dtype = torch.bfloat16 if self.recipe.fast else torch.float32
+        rows = input.reshape(-1, self.in_features).to(dtype)
         learning = torch.is_grad_enabled()  # evaluation must leave the scales alone
         with torch.autocast(input.device.type, enabled=False):
-            out = RoundedMatmuls.apply(rows, self.weight.float(), self.casts, learning)
+            out = RoundedMatmuls.apply(rows, self.weight.to(dtype), self.casts, learning)
         if self.bias is not None:
             out = out + self.bias
         return out.view(*input.shape[:-1], self.out_features).to(input.dtype)
@@ -63,12 +65,21 @@ class EmulatedLinear(nn.Linear):
 
 
 class EmulatedBlock(Block):
-    """Everything between the linear layers stays in FP32."""
+    """Everything between the linear layers stays in FP32, or in BF16 if the recipe is `fast`."""
+
+    def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
+        self.kept = recipe.keeps_in_bf16(index, size.layers)
+        super().__init__(size, recipe, index)
 
     def make_linear(self, inputs: int, outputs: int) -> nn.Linear:
-        return EmulatedLinear(inputs, outputs, bias=False, recipe=self.recipe)
+        if self.kept and self.recipe.fast:
+            return Linear(inputs, outputs, bias=False)  # its input is BF16 already
+        recipe = get_recipe(None, "bf16") if self.kept else self.recipe
+        return EmulatedLinear(inputs, outputs, bias=False, recipe=recipe)
 
     def scales(self) -> dict[str, DelayedScale]:
+        if self.kept:
+            return {}
         return {
             f"{name}.{role}": state
             for name in LINEARS

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformer_engine.common import recipe as te_recipes
 
 from helpers.engines.plain import Block
+from helpers.errors import SettingError
 from helpers.recipes import Recipe
 from helpers.scaling import DelayedScale
 from helpers.sizes import Size
@@ -21,6 +22,15 @@ def te_recipe(recipe: Recipe) -> Any:
         return te_recipes.Float8CurrentScaling(fp8_format=formats)
     if recipe.scaling == "block":
         return te_recipes.Float8BlockScaling(fp8_format=formats)
+    # The next two need Blackwell, and have not been run on such a card.
+    if recipe.scaling == "mx":
+        return te_recipes.MXFP8BlockScaling(fp8_format=formats)
+    if recipe.scaling == "nvfp4":
+        return te_recipes.NVFP4BlockScaling(
+            disable_rht=not recipe.hadamard,
+            disable_stochastic_rounding=not recipe.stochastic,
+            disable_2d_quantization=not recipe.square,
+        )
     return te_recipes.DelayedScaling(
         margin=recipe.margin,
         fp8_format=formats,
@@ -63,6 +73,12 @@ class TEBlock(Block):
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
         super().__init__(size, recipe)
         self.fp8_recipe = None if recipe.scaling == "none" else te_recipe(recipe)
+        self.kept = recipe.keeps_in_bf16(index, size.layers)
+        if recipe.scaling in ("mx", "nvfp4") and size.width % 32:
+            raise SettingError(
+                f"TE's MXFP8 and NVFP4 cannot take a width of {size.width}. "
+                "Use a multiple of 32, or engine='emulated'."
+            )
         layer = te.TransformerLayer(
             size.width,
             4 * size.width,
@@ -101,7 +117,10 @@ class TEBlock(Block):
         if self.layer.training != self.training:
             self.layer.train(self.training)
         # TE computes in the autocast dtype, and returns FP32 gradients for FP32 master weights.
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with (
+            torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
+            te.autocast(enabled=False) if self.kept else nullcontext(),
+        ):
             x = self.layer(x)
         if not torch.is_grad_enabled():
             for module, _ in self.matmuls.values():
