@@ -1,5 +1,6 @@
 """The model, training loop and measurements that the FP8 course's notebooks share."""
 
+from helpers.conversion import convert
 from helpers.corpus import course_text
 from helpers.formats import FORMATS, round_to
 from helpers.generation import generate
@@ -21,6 +22,7 @@ __all__ = [
     "Run",
     "Size",
     "build_model",
+    "convert",
     "course_text",
     "detect",
     "evaluate",

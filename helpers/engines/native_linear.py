@@ -1,0 +1,45 @@
+"""A linear function on PyTorch's own FP8 matmul, with current scaling. It needs no TE."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.engines import fp8_ops as ops
+from helpers.recipes import Recipe
+
+DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+def cast(x: Tensor, fmt: str) -> tuple[ops.Fp8, ops.Fp8]:
+    """`x` and its transpose in FP8, scaled by its own amax."""
+    largest = torch.linalg.vector_norm(x, torch.inf).float()
+    inverse_scale = (largest / torch.finfo(DTYPES[fmt]).max).clamp(min=1e-36)
+    return ops.cast_gradient([x], ops.Slot(DTYPES[fmt], inverse_scale, None))
+
+
+class Fp8Matmuls(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Tensor:
+        (x8, x8_t), (w8, w8_t) = cast(x, recipe.forward), cast(weight, recipe.forward)
+        ctx.recipe, ctx.dtypes = recipe, (x.dtype, weight.dtype)
+        ctx.save_for_backward(*x8_t, *w8_t)
+        return ops.matmul(x8, w8, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        x8_t, w8_t = ops.Fp8(*saved[:2]), ops.Fp8(*saved[2:])
+        g8, g8_t = cast(grad, ctx.recipe.gradient)
+        dx = ops.matmul(g8, w8_t, ctx.dtypes[0]) if ctx.needs_input_grad[0] else None
+        dw = ops.matmul(g8_t, x8_t, ctx.dtypes[1]) if ctx.needs_input_grad[1] else None
+        return dx, dw, None, None
+
+
+@torch.compiler.disable
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
+) -> Tensor:
+    with torch.autocast("cuda", enabled=False):
+        out = Fp8Matmuls.apply(x, weight, recipe, dtype)
+    return out if bias is None else out + bias.to(dtype)

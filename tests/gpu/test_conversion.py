@@ -1,0 +1,64 @@
+import copy
+
+import pytest
+import torch
+from conversion_checks import ConversionChecks, gradients, mlp
+from torch import nn
+
+import helpers
+from helpers.errors import UnavailableError
+from helpers.measure import kernels, relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+class GpuChecks(ConversionChecks):
+    device = "cuda"
+
+    def test_a_model_that_leaves_the_gpu_says_so_and_comes_back(self):
+        model, _ = self.convert(mlp(), keep_head=False)
+        x = torch.randn(16, 32)
+        before = model(x.cuda())
+        with pytest.warns(UserWarning, match="left the GPU"):
+            assert relative_error(model.cpu()(x), before) < 0.015
+        assert torch.equal(model.cuda()(x.cuda()), before)
+
+    def test_the_matmul_is_another_kernel_than_bf16s(self):
+        plain = nn.Linear(512, 512, bias=False).to("cuda", torch.bfloat16)
+        layer, _ = self.convert(copy.deepcopy(plain))
+        x = torch.randn(512, 512).to(plain.weight)
+        ours, theirs = kernels(lambda: layer(x)), kernels(lambda: plain(x))
+        assert any("nvjet" in name or "gemm" in name for name in ours), ours
+        assert not set(ours) & set(theirs), (ours, theirs)
+
+
+@pytest.mark.te
+class TestTE(GpuChecks):
+    engine = "te"
+
+    def test_block_scaling_matches_its_emulation(self):
+        if not helpers.detect().recipes["block"]:
+            pytest.skip(helpers.detect().recipes["block"].reason)
+        torch.manual_seed(0)
+        plain, x = nn.Linear(256, 176).cuda(), torch.randn(3, 9, 256, device="cuda")
+        results = []
+        for engine in "te", "emulated":
+            layer, _ = helpers.convert(copy.deepcopy(plain), engine=engine, recipe="block")
+            out = layer(x)
+            out.backward(x[..., :176])
+            results.append((out, gradients(layer)))
+        errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
+        assert max(errors) < 0.01, errors
+
+    def test_auto_follows_the_model(self):
+        model, report = helpers.convert(mlp())
+        assert report.engine == "emulated"
+        assert "move it to the GPU" in str(report)
+        with pytest.raises(UnavailableError, match="move it to the GPU"):
+            helpers.convert(model, engine="te")
+        assert helpers.convert(model.cuda())[1].engine == "te"
+
+
+@pytest.mark.fused
+class TestNative(GpuChecks):
+    engine = "fused"
