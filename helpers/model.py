@@ -99,7 +99,7 @@ class GPT(nn.Module):
         if not self.scales():
             return
         with private_random_state(self.choice.device), torch.enable_grad():
-            for _ in range(3):
+            for _ in range(4):
                 (share * self.loss(tokens, targets)).backward()
                 self.zero_grad()
 

@@ -74,7 +74,7 @@ def earlier_rows(path: Path) -> list[Row]:
 
 
 def merged(rows: list[Row], row: Row) -> list[Row]:
-    """A new row replaces the old one for its size and case, unless a crash would replace a result."""
+    """A row replaces the old one for its size and case, but a crash never replaces a result."""
     others = [old for old in rows if (old["size"], old["case"]) != (row["size"], row["case"])]
     if row["status"] == "failed" and len(others) < len(rows):
         return rows

@@ -25,7 +25,7 @@ def record_amax(value, amax):
 
 @triton.jit
 def to_fp8(value, inverse_scale, dtype: tl.constexpr):
-    """Cast with the scale that earlier steps chose. Not having to wait for the amax is the point."""
+    """Cast with the scale that earlier steps chose, so that nothing waits for an amax."""
     top: tl.constexpr = 448.0 if dtype == tl.float8e4nv else 57344.0
     scaled = value * (1 / tl.load(inverse_scale))
     return tl.clamp(scaled, -top, top, propagate_nan=tl.PropagateNan.ALL).to(dtype)
