@@ -68,7 +68,7 @@ class Store(ExitStack):
         held = Store.unsaved
         if held and held.settings == settings and (not saved or held.step > saved.step):
             saved = held
-            self.write(held)
+            self.write(held)  # at once, so that a disk which is still full says so now
         if saved:
             print(f"Resuming after step {saved.step} of {settings.steps}.")
         else:  # as after a kill before the first save
@@ -105,7 +105,12 @@ class Store(ExitStack):
         held, Store.unsaved = Store.unsaved, checkpoint  # stays, unless the write succeeds
         if self.folder is not None:
             checkpoint.write(self.folder)
-            Store.unsaved = held if held and held.settings != checkpoint.settings else None
+            Store.unsaved = held
+
+    def finished(self, settings: Settings) -> None:
+        """An interrupted copy of a run that has now reached its end is of no more use."""
+        if Store.unsaved and Store.unsaved.settings == settings:
+            Store.unsaved = None
 
     def how_to_go_on(self) -> str:
         if self.folder is None:

@@ -103,6 +103,7 @@ def train(
                     raise KeyboardInterrupt(
                         f"Interrupted after step {done} of {steps}. {store.how_to_go_on()}"
                     )
+        store.finished(settings)
     return run
 
 

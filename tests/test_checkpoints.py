@@ -88,6 +88,7 @@ def test_a_saved_run_opens_as_it_was_without_unpickling(whole, tmp_path, monkeyp
         {"precision": "fp32"},
         {"precision": "fp16"},
         {"recipe": "block"},
+        {"precision": "nvfp4", "steps": 5},  # rounds at random
         {"recipe": helpers.Recipe(history=2, margin=1, prime=False), "seed": 5},
     ],
     ids=str,
@@ -155,6 +156,32 @@ def test_a_process_that_dies_halfway_through_a_write_loses_one_step(whole, tmp_p
     assert os.listdir(tmp_path) == [FILE]
 
 
+KILLED_AT_RANDOM = """
+import os, random, signal, sys, time
+import torch._dynamo  # the optimizer's slow import, done once for all the children
+from run_checks import train
+
+random.seed(0)
+for _ in range(6):
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        stepped = lambda run: os.write(writer, b".")
+        train(out=sys.argv[1], steps=20, save_every=1, resume=True, on_step=stepped)
+        os._exit(0)
+    os.close(writer)
+    os.read(reader, 1)
+    time.sleep(random.uniform(0, 0.03))  # about one save and one step
+    os.kill(child, signal.SIGKILL)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
+def test_kill_9_at_random_moments_changes_no_loss(tmp_path):
+    output_of("-c", KILLED_AT_RANDOM, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert_same_run(train(out=tmp_path, steps=20, resume=True), train(steps=20))
+
+
 def wait_for_a_new_checkpoint(process, folder):
     def version():
         return (folder / FILE).exists() and (folder / FILE).stat().st_mtime_ns
@@ -214,6 +241,8 @@ def test_ctrl_c_inside_the_optimizer_waits_and_keeps_the_run_in_memory(whole):
     with pytest.raises(CheckpointError, match="seed=0, not 1"):
         train(seed=1, resume=True)
     assert_same_run(train(resume=True), whole)
+    with pytest.raises(CheckpointError, match="No interrupted run"):
+        helpers.load_run()
 
 
 def test_ctrl_c_on_the_last_step_still_stops_the_caller(whole):
