@@ -62,7 +62,8 @@ def cast_losses(model: nn.Module, loss: Callable[[], Tensor]) -> pd.DataFrame:
 
     One row for each layer and role (input, weight, grad), with:
     underflow: the share of non-zero values that became zero.
-    saturation: the share of values beyond the format's range, which were clipped.
+    saturation: the share of values beyond the format's range, which were clipped
+        (NaN for the MX and NVFP4 recipes, where it is not counted).
     error: the norm of what rounding changed, over the tensor's norm.
 
     The model's scales and other buffers, its gradients and the random state are left as they were.
@@ -101,7 +102,8 @@ def cast_losses(model: nn.Module, loss: Callable[[], Tensor]) -> pd.DataFrame:
 def tally(cast: Quantizer, x: Tensor) -> dict[str, float]:
     """Counts and sums for one cast, made before it moves its scale."""
     rounded = cast.forward(x, False)  # not cast(x), which would call the hook again
-    clipped = torch.zeros(())  # a scale taken from the tensor itself always fits it
+    # A scale taken from the tensor itself always fits it, unless the scale is rounded too.
+    clipped = torch.tensor(0.0 if cast.recipe.scaling in ("current", "block") else torch.nan)
     if isinstance(cast, DelayedQuantizer):
         # The value that set the scale can land one FP32 rounding above the top.
         clipped = x.abs() * cast.scale > cast.format.max * (1 + 1e-6)

@@ -89,7 +89,8 @@ def twin(
     if not copy.scales():
         return copy
     if prime_on is not None:
-        copy.prime_scales(*(part.to(copy.device) for part in prime_on.batch(copy.size)))
+        tokens, targets = prime_on.batch(copy.size)
+        copy.prime_scales(tokens.to(copy.device), targets.to(copy.device))
     elif copy.recipe == model.recipe:
         sources = model.scales()
         for name, state in copy.scales().items():

@@ -96,7 +96,7 @@ def label_rows(ax: Axes, rows: Sequence[Row]) -> None:
 
 def overview(result: Result) -> None:
     rows = result["rows"]
-    panels = {
+    panels: dict[str, tuple[list[float], str, str]] = {
         "Kernels launched": ([len(row["kernels"]) for row in rows], "count", "{:.0f}"),
         "Activations saved": ([saved_mib(row) for row in rows], "MiB", "{:.0f}"),
         "Time, from a CUDA graph": ([row["graph_ms"] for row in rows], "ms", "{:.1f}"),

@@ -62,7 +62,7 @@ def scorecard(scores: pd.DataFrame, title: str) -> None:
         ax.set_xlim(right=1.3 * values.max())
     axes[0].axvline(0, color="black", linewidth=0.8)
     axes[0].invert_yaxis()
-    axes[1].set(xscale="log", xlim=(scores["KL"].min() / 5, scores["KL"].max() * 15))
+    axes[1].set(xscale="log", xlim=(scores["KL"].min() / 5, scores["KL"].max() * 40))
     figure.suptitle(title)
     plt.show()
 

@@ -64,7 +64,7 @@ def paired(rows: Sequence[Row], title: str) -> None:
     lines = right.plot(steps, 100 * (fp8 / bf16 - 1).T, ".-", color=COLORS["fp8"], lw=1, ms=4)
     lines[0].set_label("fp8 against bf16 with the same seed")
     right.axhline(0, color=COLORS["bf16"], linewidth=0.8)
-    reach = 1.35 * max(map(abs, right.get_ylim()))
+    reach = 1.5 * max(map(abs, right.get_ylim()))
     right.set(title="The gap, beside the noise", xlabel="step", ylim=(-reach, reach))
     right.set_ylabel("difference in loss (%); up is worse")
     right.legend(loc="lower left")
