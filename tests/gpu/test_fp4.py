@@ -44,7 +44,8 @@ def test_compiled_quantizers_round_as_eager_ones_do(name, role):
     for got, expected in zip(fast, eager, strict=True):
         # Compiled division can be a bit off, which sends a tie the other way.
         assert torch.isclose(got.float(), expected, rtol=2**-7, atol=0).float().mean() > 0.995
-        assert relative_error(got, x) == pytest.approx(relative_error(expected, x), rel=0.01)
+        error = relative_error(expected.bfloat16(), x)
+        assert relative_error(got, x) == pytest.approx(error, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
