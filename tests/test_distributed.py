@@ -73,5 +73,5 @@ def test_the_command_runs_under_torchrun(tmp_path):
     flags = ["--text", text, "--precision", "fp8", "--batch", 2, "--steps", 3, "--out", tmp_path]
     output = output_of(*torchrun(2), "-m", "helpers", "train", *flags, "--resume", **LOOPBACK)
     assert output.count("Saved.") == 1 and "Warning:" not in output
-    alone = helpers.train(TASK, size=helpers.get_size("tiny", batch=2), steps=3, progress=False)
+    alone = train(helpers.load_text(text), size=helpers.get_size("tiny", batch=2), steps=3)
     assert helpers.load_run(tmp_path).losses == pytest.approx(alone.losses, rel=2e-3)
