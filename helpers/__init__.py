@@ -14,6 +14,7 @@ from helpers.sizes import SIZES, Size, get_size
 from helpers.synthetic import held_out_prompts, reversal_task
 from helpers.text import load_text
 from helpers.training import evaluate, train
+from helpers.verdict import assess
 
 __all__ = [
     "FORMATS",
@@ -21,6 +22,7 @@ __all__ = [
     "Recipe",
     "Run",
     "Size",
+    "assess",
     "build_model",
     "convert",
     "course_text",

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from conversion_checks import ConversionChecks, gradients, mlp
+from conversion_checks import ConversionChecks, gradients, language_model, mlp
 from torch import nn
 
 import helpers
@@ -30,6 +30,20 @@ class GpuChecks(ConversionChecks):
         ours, theirs = kernels(lambda: layer(x)), kernels(lambda: plain(x))
         assert any("nvjet" in name or "gemm" in name for name in ours), ours
         assert not set(ours) & set(theirs), (ours, theirs)
+
+    def test_the_verdict_measures_and_leaves_the_model_alone(self):
+        model = language_model("gpt2").cuda()
+        batches = list(torch.randint(96, (4, 3, 12)))  # on the CPU, as a loader gives them
+        before, state = copy.deepcopy(model.state_dict()), torch.cuda.get_rng_state()
+        verdict = helpers.assess(model, batches, engine=self.engine, steps=3, seeds=2)
+        print(verdict, verdict.layers, verdict.runs, sep="\n")
+        assert verdict.report.engine == self.engine
+        assert verdict.cost.measured
+        assert min(verdict.cost.bf16_mib, verdict.cost.fp8_mib) > 1
+        assert verdict.decision == "stay in BF16"  # far too small to gain
+        assert 0 < abs(verdict.gap) < 0.05
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+        assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
 @pytest.mark.te

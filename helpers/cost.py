@@ -1,0 +1,155 @@
+"""The time and memory of a training step before and after `convert`: measured, or estimated."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from helpers import recorded
+from helpers.errors import UnavailableError
+from helpers.layer_errors import Call, on_each_call
+from helpers.measure import saved_tensors, time_ms
+from helpers.memory import MIB
+
+# Current scaling reads a tensor once more, for its amax: 6 bytes move per value, where the
+# recorded casts, which know their scale, move 4.4.
+AMAX_PASS = 6 / 4.4
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One eager step with BF16 autocast, without and with FP8 linears."""
+
+    bf16_ms: float
+    fp8_ms: float
+    bf16_mib: float
+    fp8_mib: float
+    tokens: int
+    measured: bool
+    source: str
+    launch_bound: bool = False  # known only to an estimate
+
+    @property
+    def speedup(self) -> float:
+        return self.bf16_ms / self.fp8_ms
+
+    @property
+    def memory_ratio(self) -> float:
+        return self.fp8_mib / self.bf16_mib
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What an estimate needs to know of one step."""
+
+    calls: tuple[Call, ...]
+    activation_bytes: int  # saved for backward, were they in BF16
+    state_bytes: int  # weights, gradients and AdamW's two moments
+
+    @property
+    def tokens(self) -> int:
+        return int(np.median([call.rows for call in self.calls])) if self.calls else 0
+
+
+def trace(model: nn.Module, layers: dict[str, nn.Module], loss: Callable[[], Tensor]) -> Workload:
+    calls = []
+
+    def see(name: str, layer: Any, x: Tensor, out: Tensor) -> None:
+        needs = x.requires_grad, any(weight.requires_grad for weight in layer.parameters())
+        calls.append(Call(name, len(x), x.shape[1], out.shape[-1], *needs))
+
+    hooks = on_each_call(layers, see)
+    try:
+        saved = saved_tensors(loss, ignore=model.parameters())
+    finally:
+        for hook in hooks:
+            hook.remove()
+    activations = sum(s.bytes // 2 if s.dtype == torch.float32 else s.bytes for s in saved)
+    state = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())
+    return Workload(tuple(calls), activations, state)
+
+
+def time_and_peak(step: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """Milliseconds, and the most MiB allocated on the GPU."""
+    with torch.cuda.device(device):
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        return time_ms(step, repeats=7), torch.cuda.max_memory_allocated() / MIB
+
+
+def width_of(call: Call) -> float:
+    """The width of the recorded layer, width x 4 width, that does as much work per value cast."""
+    return 1.25 * call.inputs * call.outputs / (call.inputs + call.outputs)
+
+
+def at_width(width: float, widths: Sequence[float], values: Sequence[float]) -> float:
+    """Interpolate on logarithmic axes, and hold the end values beyond what was recorded."""
+    return float(np.exp(np.interp(np.log(width), np.log(widths), np.log(values))))
+
+
+def layer_ms(call: Call, rows: float, matmuls: recorded.Result) -> tuple[float, float]:
+    """The GPU's time for one layer: in BF16, and in FP8 with its casts."""
+    widths, width = [row["width"] for row in matmuls["rows"]], width_of(call)
+    share = (1 + call.input_grad + call.weight_grad) / 3
+
+    def scaled(key: str, work: Callable[[float, int, int], float]) -> float:
+        rates = [
+            row[key] / work(matmuls["tokens"], row["width"], 4 * row["width"])
+            for row in matmuls["rows"]
+        ]
+        return share * at_width(width, widths, rates) * work(rows, call.inputs, call.outputs)
+
+    bf16, fp8 = (scaled(key, lambda m, k, n: m * k * n) for key in ("bf16_ms", "fp8_ms"))
+    return bf16, fp8 + AMAX_PASS * scaled("casts_ms", lambda m, k, n: m * (k + n) + k * n)
+
+
+def rows_of(benchmark: recorded.Result, case: str) -> list[dict[str, Any]]:
+    rows = [row for row in benchmark["rows"] if row["case"] == case and row["status"] == "ok"]
+    if not rows:
+        raise UnavailableError(
+            f"The recorded benchmark lacks {case}. On an FP8 GPU, run: python -m helpers bench"
+        )
+    return sorted(rows, key=lambda row: row["width"])
+
+
+def estimate(work: Workload, converted: Collection[str], tokens: int | None = None) -> Cost:
+    """What the recorded GPU would make of this step, if it had `tokens` tokens.
+
+    A step takes as long as the slower of two: the GPU's kernels, and Python launching them.
+    """
+    matmuls, benchmark = recorded.load("break_even"), recorded.load("benchmark")
+    grow = tokens / work.tokens if tokens else 1.0
+    chosen = np.array([call.name in converted for call in work.calls])
+    bf16, fp8 = np.array([layer_ms(call, grow * call.rows, matmuls) for call in work.calls]).T
+
+    # Attention, norms and the optimizer: taken to be as large a share as in a GPT of this width.
+    gpts = rows_of(benchmark, "bf16-compiled")
+    shares = [row["step_ms"] / row["profile_ms"]["matmul"] - 1 for row in gpts]
+    width = float(np.median([width_of(call) for call in work.calls]))
+    rest = bf16.sum() * at_width(width, [row["width"] for row in gpts], shares)
+    kernels = bf16.sum() + rest, np.where(chosen, fp8, bf16).sum() + rest
+
+    # The narrowest GPT waits for Python, so its step gives the cost of launching a layer.
+    narrowest = (rows_of(benchmark, case)[0] for case in ("bf16-eager", "fp8-te-eager"))
+    plain, te = (row["step_ms"] / (4 * row["layers"]) for row in narrowest)
+    launches = plain * len(chosen), np.where(chosen, te, plain).sum()
+
+    # FP8 saves one byte for each input value that is kept for a weight's gradient. That is all.
+    copies = sum(2 * c.inputs * c.outputs for c in work.calls if c.input_grad)
+    memory = work.state_bytes + copies + grow * work.activation_bytes
+    saving = grow * sum(
+        c.rows * c.inputs * c.weight_grad for c in work.calls if c.name in converted
+    )
+    return Cost(
+        float(max(kernels[0], launches[0])),
+        float(max(kernels[1], launches[1])),
+        memory / MIB,
+        (memory - min(saving, grow * work.activation_bytes / 2)) / MIB,
+        tokens or work.tokens,
+        measured=False,
+        source=f"estimated from results {matmuls.label}",
+        launch_bound=bool(launches[1] > kernels[1]),
+    )
