@@ -13,6 +13,10 @@ import triton.language as tl
 # Without this, each kernel is compiled twice: for amax slots on a 16-byte boundary, and off it.
 kernel = triton.jit(do_not_specialize_on_alignment=["amax", "kept_amax"])
 
+CAST = "{ .reg .b16 a, b; OP a, $2, $1; OP b, $4, $3; mov.b32 $0, {a, b}; }"
+CAST_E4M3 = tl.constexpr(CAST.replace("OP", "cvt.rn.satfinite.e4m3x2.f32"))
+CAST_E5M2 = tl.constexpr(CAST.replace("OP", "cvt.rn.satfinite.e5m2x2.f32"))
+
 
 @triton.jit
 def record_amax(value, amax):
@@ -24,11 +28,27 @@ def record_amax(value, amax):
 
 
 @triton.jit
-def to_fp8(value, inverse_scale, dtype: tl.constexpr):
-    """Cast with the scale that earlier steps chose, so that nothing waits for an amax."""
+def scaled(value, inverse_scale, dtype: tl.constexpr):
+    """Apply the scale that earlier steps chose, so that nothing waits for this step's amax."""
     top: tl.constexpr = 448.0 if dtype == tl.float8e4nv else 57344.0
-    scaled = value * (1 / tl.load(inverse_scale))
-    return tl.clamp(scaled, -top, top, propagate_nan=tl.PropagateNan.ALL).to(dtype)
+    value *= 1 / tl.load(inverse_scale)
+    return tl.clamp(value, -top, top, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def to_fp8(value, inverse_scale, dtype: tl.constexpr):
+    return scaled(value, inverse_scale, dtype).to(dtype)
+
+
+@triton.jit
+def fp8_words(four, dtype: tl.constexpr):
+    """Cast four tensors to FP8, into the four bytes of one 32-bit tensor.
+
+    This is assembly for safety's sake. When Triton itself regroups FP8 bytes, as in a transpose,
+    its assembler (ptxas 12.8 and 12.9) puts stray bytes among them: triton-lang/triton#11111.
+    """
+    cast: tl.constexpr = CAST_E4M3 if dtype == tl.float8e4nv else CAST_E5M2
+    return tl.inline_asm_elementwise(cast, "=r,f,f,f,f", four, tl.int32, True, 1)
 
 
 @triton.jit
@@ -114,26 +134,26 @@ def cast_tile(
 ):  # fmt: skip
     """Cast what `read` gives to FP8, and write it as it is (`rows`), transposed, or both.
 
-    The transpose moves 32-bit words that hold four rows each. Transposing single FP8 values is
-    slower, and Triton 3.6's assembler gets it wrong on Hopper (triton-lang/triton#11111).
+    The transpose moves 32-bit words that hold four rows each, which is quicker than moving bytes.
     """
     across = tl.cdiv(width, COLUMNS)
     word = (tl.program_id(0) // across).to(tl.int64) * (ROWS // 4) + tl.arange(0, ROWS // 4)[
         :, None
     ]
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    words = tl.zeros((ROWS // 4, COLUMNS), tl.int32)
+    four = ()
     largest = tl.zeros((ROWS // 4, COLUMNS), tl.float32)
     for byte in tl.static_range(4):
         row = 4 * word + byte
         value = read(x, gain, shift, kept, kept_inverse_scale, row, column, height, width)
         largest = tl.maximum(largest, tl.abs(value))
-        codes = to_fp8(value, inverse_scale, DTYPE)
+        value = scaled(value, inverse_scale, DTYPE)
+        four += (value,)
         if rows is not None:
-            tl.store(rows + row * rows_stride + column, codes, (row < height) & (column < width))
-        words |= codes.to(tl.uint8, bitcast=True).to(tl.int32) << (8 * byte)
+            inside = (row < height) & (column < width)
+            tl.store(rows + row * rows_stride + column, value.to(DTYPE), inside)
     if columns is not None:  # the padding is written too, as zeros
-        length = tl.cdiv(height, 16) * 4
+        words, length = fp8_words(four, DTYPE), tl.cdiv(height, 16) * 4
         wanted = (word < length) & (column < width)
         tl.store(columns.to(tl.pointer_type(tl.int32)) + column * length + word, words, wanted)
     record_amax(largest, amax)
