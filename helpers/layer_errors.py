@@ -1,7 +1,7 @@
 """What FP8 would do to each linear layer of any model, given that layer's true operands."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,19 +59,18 @@ def row_error(value: Tensor, reference: Tensor) -> float:
 
 
 def layer_errors(
-    layers: dict[str, nn.Module], losses: Iterable[Tensor], recipe: Recipe
+    layers: dict[str, nn.Module], passes: Callable[[], object], recipe: Recipe
 ) -> pd.DataFrame:
     """A row for each layer that ran, with the columns of `LIMITS`, each at its worst.
 
-    `losses` computes one loss at a time with the unconverted model, so that no layer is blamed
-    for the rounding of those before it. Underflow and saturation are those of the worst operand.
+    `passes` runs the unconverted model forward and backward, so that no layer is blamed for the
+    rounding of those before it. Underflow and saturation are those of the worst operand.
     """
     casts = {name: make_casts(recipe).to(matrix(layer).device) for name, layer in layers.items()}
     seen: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def cast(name: str, role: str, x: Tensor) -> tuple[Tensor, Tensor]:
         quantizer: Any = casts[name][role]
-        quantizer(x, False) if recipe.scaling == "delayed" else None  # seeds the first scale
         lost = summarize(name, role, [tally(quantizer, x)])
         seen[name].append({key: lost[key] for key in ("underflow", "saturation")})
         rounded = quantizer(x, True)
@@ -98,8 +97,7 @@ def layer_errors(
 
     hooks = on_each_call(layers, forward)
     try:
-        for loss in losses:
-            loss.backward()
+        passes()
     finally:
         for hook in hooks:
             hook.remove()

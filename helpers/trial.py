@@ -5,7 +5,7 @@ import gc
 import glob
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,10 @@ def default_loss(model: Any, batch: Any) -> Tensor:
     return F.cross_entropy(out.flatten(0, -2), targets.flatten().long())
 
 
+def refuse(*_: object) -> None:
+    raise SettingError("The loss ran the original model. Compute it with the model passed to it.")
+
+
 class Trial:
     """Holds the copy. The original is only ever read."""
 
@@ -60,17 +64,21 @@ class Trial:
                 f"The model cannot be copied ({error}). Pass one that copy.deepcopy accepts."
             ) from error
 
-    def reset(self, recipe: Recipe | None, keep: Iterable[str], engine: str = "auto") -> Report:
+    def reset(self, recipe: Recipe | None, keep: Collection[str], engine: str = "auto") -> Report:
         """Back to the original's weights: under `recipe`, or with None as the BF16 baseline."""
         self.model.load_state_dict(self.original.state_dict())
         self.model.zero_grad()
         baseline = "fp32" if self.native_bf16 else "bf16"  # autocast, or else emulation
-        precision, keep = recipe.precision if recipe else baseline, map(glob.escape, keep)
+        precision = recipe.precision if recipe else baseline
+        keep = [glob.escape(name) for name, _ in self.model.named_modules() if name in keep]
         return convert(self.model, precision, engine, recipe=recipe, keep=keep, keep_head=False)[1]
 
     def loss(self, batch: Any, mixed: bool = True) -> Tensor:
         batch = tree_map_only(Tensor, lambda part: part.detach().to(self.device, copy=True), batch)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed and self.native_bf16):
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=mixed and self.native_bf16),
+            self.original.register_forward_pre_hook(refuse),
+        ):
             value = self.compute_loss(self.model, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise SettingError("The loss must be a tensor of one value. Return its mean.")

@@ -95,7 +95,7 @@ class Verdict:
         }
         if cost := self.cost:
             worst = self.layers.loc[self.report.converted].max()
-            wait = " Python could not launch the FP8 kernels fast enough." * cost.launch_bound
+            wait = " So small a step waits for Python's launches." if cost.launch_bound else ""
             lines |= {
                 "Worst layer": f"output error {worst['output error']:.1%}, underflow "
                 f"{worst['underflow']:.1%}, saturation {worst['saturation']:.1%} (emulated).",
@@ -144,6 +144,8 @@ def assess(
         the first batch: measured if the model is on an FP8 GPU, and else estimated.
     """
     data = checked(model, batches, steps, seeds, tokens_per_step, lr=lr, tolerance=tolerance)
+    if not callable(loss) or isinstance(loss, nn.Module):
+        raise SettingError("loss must be a function of the model and a batch: loss(model, batch).")
     held = max(len(data) // 4, 1)
     train, held_out = data[:-held], data[-held:]
     settings = get_recipe(recipe, "fp8")
@@ -195,21 +197,22 @@ def inspect_layers(
     model, _ = convert(trial.model.train(), "fp32")
     linears = {name: module for name, module in model.named_modules() if is_linear(module)}
 
-    def finite_loss(batch: Any) -> Tensor:
-        value = trial.loss(batch, mixed=False)
-        if not value.isfinite():
-            raise DivergedError("The loss is not finite even without FP8. Check the batches.")
-        return value
+    def passes() -> None:
+        for batch in batches[:PROBED_BATCHES]:
+            value = trial.loss(batch, mixed=False)
+            if not value.isfinite():
+                raise DivergedError("The loss is not finite even without FP8. Check the batches.")
+            value.backward()
 
     candidates = {name: linears[name] for name in report.converted}
-    errors = layer_errors(candidates, map(finite_loss, batches[:PROBED_BATCHES]), report.recipe)
+    errors = layer_errors(candidates, passes, report.recipe)
     idle = {name: "its forward never ran" for name in candidates if name not in errors.index}
     # Without dropout a CPU keeps no attention matrices, just as a GPU keeps none.
     work = trace(model.eval(), linears, lambda: trial.loss(batches[0], mixed=False))
     return work, errors, over_limits(errors) | idle
 
 
-def sides(report: Report) -> dict[str, tuple[Recipe | None, Iterable[str], str]]:
+def sides(report: Report) -> dict[str, tuple[Recipe | None, dict[str, str], str]]:
     """The arguments of `Trial.reset` for each half of a pair."""
     return {"bf16": (None, report.left, "auto"), "fp8": (report.recipe, report.left, report.engine)}
 

@@ -34,16 +34,20 @@ def matrix(layer: Any) -> Tensor:
 class SeededQuantizer(DelayedQuantizer):
     """Takes its first scale from the tensor: a scale of 1 would flush the first gradients."""
 
+    started = False
+
     def forward(self, x: Tensor, learning: bool) -> Tensor:
-        first = scale_for(amax(x), self.format, self.recipe.margin)
-        self.scale.copy_(torch.where(self.history.any(), self.scale, first))
+        if not self.started:
+            self.scale.copy_(scale_for(amax(x), self.format, self.recipe.margin))
+            self.started = learning and bool(x.any())
         return super().forward(x, learning)
 
 
 def make_casts(recipe: Recipe) -> nn.ModuleDict:
     seeded = recipe.scaling == "delayed" and recipe.prime
     quantizer = SeededQuantizer if seeded else QUANTIZERS[recipe.scaling]
-    return nn.ModuleDict({role: quantizer(recipe, role) for role in ROLES})
+    with torch.device("cpu"):  # real, even for a model that is being built on "meta"
+        return nn.ModuleDict({role: quantizer(recipe, role) for role in ROLES})
 
 
 class Converted(nn.Module):
@@ -140,6 +144,10 @@ def switch(layer: Any, recipe: Recipe, engine: str) -> None:
 
 
 def restore(layer: Any) -> None:
-    if isinstance(layer, Converted) and "original" in vars(type(layer)):
-        layer.__class__ = layer.original  # type: ignore[assignment]
+    if isinstance(layer, Converted):
+        kind: Any = type(layer)
+        if "original" in vars(kind):
+            layer.__class__ = kind.original
+        else:  # a parametrization has since put a class of its own on top
+            kind.__bases__ = (kind.original,)
         del layer.recipe, layer.engine, layer.casts
