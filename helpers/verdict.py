@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from helpers.conversion import Report, convert, is_linear
-from helpers.cost import Cost, Workload, estimate, time_and_peak, trace
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
 from helpers.layer_errors import layer_errors, over_limits
 from helpers.memory import MIB
 from helpers.recipes import Recipe, get_recipe
+from helpers.step_cost import Cost, Workload, estimate, time_and_peak, trace
 from helpers.trial import Loss, MakeOptimizer, Trial, default_loss
 
 WORTHWHILE = 1.1  # a smaller speed-up does not pay for the risk and the upkeep

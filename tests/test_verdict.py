@@ -10,9 +10,11 @@ from torch import nn
 
 import helpers
 from helpers import Recipe, recorded
-from helpers.cost import AMAX_PASS, Cost, Workload, estimate, trace
 from helpers.errors import DivergedError, SettingError
+from helpers.experiments.conversion import predict
 from helpers.layer_errors import Call
+from helpers.step_cost import AMAX_PASS, Cost, Workload, estimate, trace
+from helpers.verdict import WORTHWHILE
 
 QUICK = {"steps": 3, "seeds": 2}
 
@@ -26,13 +28,13 @@ def an_imagined_gpu(tmp_path, monkeypatch):
         for k in (1, 4)
     ]
     recorded.save({"tokens": 16384, "rows": matmuls}, recorded.path_of("break_even"))
-    shared = {"width": 1024, "layers": 1, "status": "ok"}
-    steps = [
-        {"case": "bf16-compiled", "step_ms": 3, "profile_ms": {"matmul": 2}, **shared},
-        {"case": "bf16-eager", "step_ms": 0.4, **shared},
-        {"case": "fp8-te-eager", "step_ms": 2, **shared},
+    step = {"case": "bf16-compiled", "width": 1024, "step_ms": 3, "profile_ms": {"matmul": 2}}
+    recorded.save({"rows": [step]}, recorded.path_of("benchmark"))
+    eager = [
+        {"case": case, "graph": False, "step_ms": 24 * per_layer}
+        for case, per_layer in (("bf16-torch", 0.1), ("fp8-te", 0.5))
     ]
-    recorded.save({"rows": steps}, recorded.path_of("benchmark"))
+    recorded.save({"size": "mini", "rows": eager}, recorded.path_of("launch"))
 
 
 def pairs(count=4):
@@ -151,6 +153,13 @@ def test_the_estimate_by_hand():
     assert cost(4096, 32768).bf16_ms == pytest.approx(48)
     assert cost(4096, converted=()).speedup == 1
     assert cost(1024, 16).launch_bound and cost(1024, 16).speedup == pytest.approx(0.1 / 0.5)
+
+
+def test_the_real_recordings_favour_only_wide_models_and_large_steps(monkeypatch):
+    monkeypatch.delenv("FP8_COURSE_RECORDED")
+    assert predict("GPT-2", [16384])[0].speedup < WORTHWHILE
+    small, large = predict("Llama 4096 x 4", [64, 16384])
+    assert small.speedup < 1 and WORTHWHILE < large.speedup < 2
 
 
 def test_a_trace_sees_shapes_and_what_needs_gradients():

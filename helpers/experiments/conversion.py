@@ -1,14 +1,15 @@
 """What `convert` does to the speed and memory of Hugging Face models, with random weights."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
-from helpers.conversion import convert
-from helpers.cost import time_and_peak
+from helpers.conversion import convert, is_linear
 from helpers.hardware import detect
 from helpers.pretrained import quiet_transformers
+from helpers.step_cost import Cost, estimate, time_and_peak, trace
 from helpers.trial import default_loss
 
 CONTEXT = 1024
@@ -34,6 +35,16 @@ def build(name: str, device: str) -> Any:
     with quiet_transformers() as transformers, torch.device(device):
         model_class = getattr(transformers, kind)
         return model_class(model_class.config_class(use_cache=False, **settings)).train()
+
+
+def predict(name: str, sizes: Iterable[int]) -> list[Cost]:
+    """Estimated times for steps of these many tokens. On "meta" a model has shapes, no values."""
+    model, tokens = build(name, "meta"), torch.zeros(1, CONTEXT, dtype=torch.long, device="meta")
+    linears = {path: module for path, module in model.named_modules() if is_linear(module)}
+    mask = torch.zeros(1, 1, CONTEXT, CONTEXT, device="meta")  # building one would read values
+    work = trace(model, linears, lambda: model(tokens, attention_mask=mask).logits)
+    converted = convert(model)[1].converted
+    return [estimate(work, converted, size) for size in sizes]
 
 
 def step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> None:
