@@ -118,7 +118,9 @@ def convert(
             restore(module)
         else:
             switch(module, settings, choice.engine)
-        how = f"{settings.forward} and {settings.gradient} gradients, scaling={settings.scaling}"
+        how = (
+            f"{settings.forward} forward, {settings.gradient} backward, scaling={settings.scaling}"
+        )
         rows.append(Layer(name, inputs, outputs, not why, why or how))
     close_fast_paths(model)
     return model, Report(choice, settings, tuple(rows))

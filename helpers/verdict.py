@@ -35,7 +35,7 @@ class Verdict:
     cost: Cost | None = None  # None, like what follows, if nothing is left to convert
     runs: pd.DataFrame = field(default_factory=pd.DataFrame)  # held-out loss, a row per seed
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)  # training loss, a row per step
-    start: float = math.nan  # the held-out loss before training, in BF16
+    start: dict[str, float] = field(default_factory=dict)  # held-out loss before training
     tolerance: float = 0.01
 
     @property
@@ -45,7 +45,7 @@ class Verdict:
 
     @property
     def margin(self) -> float:
-        """Two standard errors of the gap."""
+        """Two standard errors of the gap, over seeds. The held-out batches do not vary."""
         return 2 * float((self.runs["fp8"] - self.runs["bf16"]).std()) / len(self.runs) ** 0.5
 
     @property
@@ -95,14 +95,14 @@ class Verdict:
         }
         if cost := self.cost:
             worst = self.layers.loc[self.report.converted].max()
-            wait = " So small a step waits for Python's launches." if cost.launch_bound else ""
+            wait = " At this size the GPU waits for Python." if cost.launch_bound else ""
             lines |= {
                 "Worst layer": f"output error {worst['output error']:.1%}, underflow "
                 f"{worst['underflow']:.1%}, saturation {worst['saturation']:.1%} (emulated).",
-                "Held-out loss": f"{self.start:.3f} at first; after {len(self.curves)} steps, "
-                f"{self.runs['bf16'].mean():.3f} in BF16 and {self.runs['fp8'].mean():.3f} in FP8. "
-                f"The gap is {self.gap:+.3f} ± {self.margin:.3f} over {len(self.runs)} paired "
-                f"runs; the seed alone moves BF16 by {self.noise:.3f}.",
+                "Held-out loss": f"{self.start['bf16']:.3f} to {self.runs['bf16'].mean():.3f} in "
+                f"BF16, and {self.start['fp8']:.3f} to {self.runs['fp8'].mean():.3f} in FP8, over "
+                f"{len(self.curves)} steps. The gap is {self.gap:+.4f} ± {self.margin:.4f} in "
+                f"{len(self.runs)} paired runs; the seed alone moves BF16 by {self.noise:.4f}.",
                 "Speed": f"{cost.speedup:.2f}× eager BF16's: {cost.fp8_ms:.0f} ms against "
                 f"{cost.bf16_ms:.0f} for a step of {cost.tokens:,} tokens, {cost.source}.{wait}",
                 "Memory": f"{cost.memory_ratio:.2f}× BF16's: {cost.fp8_mib:,.0f} MiB against "
@@ -160,8 +160,10 @@ def assess(
             _, report = convert(trial.model, "fp8", engine, keep=[*keep, *risky], **options)
             if not report.converted:
                 return Verdict(report, errors, risky)
-            trial.reset(None, report.left)
-            start = trial.evaluate(held_out)
+            start = {}
+            for name, side in sides(report).items():
+                trial.reset(*side)
+                start[name] = trial.evaluate(held_out)
             if report.engine == "emulated" or tokens_per_step:
                 cost = estimate(work, report.converted, tokens_per_step)
             else:

@@ -110,7 +110,7 @@ def test_a_layer_with_an_outlier_and_one_that_never_runs_are_kept():
 def test_other_kinds_of_model(model):
     before = str(model)
     verdict = helpers.assess(model, pairs(), **QUICK)
-    assert 0 < abs(verdict.gap) < 0.02 * verdict.start
+    assert 0 < abs(verdict.gap) < 0.02 * verdict.start["bf16"]
     assert str(model) == before
 
 
@@ -174,7 +174,7 @@ def test_a_trace_sees_shapes_and_what_needs_gradients():
 def test_dicts_labels_loaders_and_other_optimizers():
     tokens = torch.randint(96, (4, 2, 9))
     dicts = ({"input_ids": ids, "labels": ids} for ids in tokens)
-    assert helpers.assess(language_model("llama"), dicts, **QUICK).start > 4
+    assert helpers.assess(language_model("llama"), dicts, **QUICK).start["fp8"] > 4
     data = torch.utils.data.TensorDataset(torch.randn(40, 32), torch.randint(32, (40,)))
     verdict = helpers.assess(
         mlp(),
@@ -182,7 +182,7 @@ def test_dicts_labels_loaders_and_other_optimizers():
         optimizer=lambda weights: torch.optim.SGD(weights, 0.0),
         **QUICK,
     )
-    assert verdict.runs["bf16"].tolist() == [verdict.start] * 2
+    assert verdict.runs.to_dict("records") == [verdict.start] * 2
 
 
 @pytest.mark.parametrize(

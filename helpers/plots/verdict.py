@@ -36,8 +36,9 @@ def evidence(verdict: Verdict, name: str) -> None:
     for precision, marker in ("bf16", "o"), ("fp8", "x"):
         losses = verdict.runs[precision]
         right.plot(losses, marker, color=COLORS[precision], markersize=8, label=precision)
-    right.axhline(verdict.start, color=NEUTRALS[-1], linestyle=":", label="before training")
-    right.set(title=f"After {len(verdict.curves)} steps", xlabel="seed", ylabel=f"held-out {LOSS}")
+        right.axhline(verdict.start[precision], color=COLORS[precision], linestyle=":")
+    right.set(xlabel="seed", ylabel=f"held-out {LOSS}")
+    right.set_title(f"Before training (dotted), and after {len(verdict.curves)} steps")
     right.legend()
     for ax in left, right:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
