@@ -131,7 +131,7 @@ class DelayedScalingChecks:
         assert min(weight_grads()) > 0
 
     def test_scales_are_the_emulated_engines(self, setting):
-        recipe = helpers.Recipe(margin=1, history=4)
+        recipe = helpers.Recipe(margin=1, history=8)
         model = build(setting, recipe=recipe)
         emulated = helpers.build_model(SIZE, "fp8", "emulated", recipe=recipe)
         for each in model, emulated:

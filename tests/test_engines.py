@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 from engine_checks import SIZE, DelayedScalingChecks, EngineChecks, on_device
+from torch.utils.flop_counter import FlopCounterMode
 
 import helpers
 from helpers.engines.emulated import EmulatedLinear
@@ -48,15 +49,22 @@ def test_emulated_linear_rounds_the_operands_of_all_three_matmuls(seed):
     assert relative_error(layer.bias.grad, grad.sum(0)) < 1e-6
 
 
-def test_recomputation_keeps_less_and_changes_no_gradient():
-    kept, grads = [], []
+def test_compiled_recomputation_keeps_less_and_repeats_no_matmul():
+    kept, grads, flops = [], [], []
     for recompute in False, True:
         model = helpers.build_model(SIZE, "fp32")
         model.block(0).recompute = recompute
+        torch.compiler.reset()
+        loss = torch.compile(model.loss, backend="aot_eager_decomp_partition", fullgraph=True)
         batch = on_device(model)
-        saved = saved_tensors(lambda m=model, b=batch: m.loss(*b).backward(), model.parameters())
+        saved = saved_tensors(lambda f=loss, b=batch: f(*b), model.parameters())
         kept.append(sum(tensor.bytes for tensor in saved))
+        result = loss(*batch)
+        with FlopCounterMode(display=False) as counter:
+            result.backward()
+        flops.append(counter.get_total_flops())
         grads.append([weight.grad for weight in model.parameters()])
     torch.testing.assert_close(grads[0], grads[1])
+    assert flops[0] == flops[1] > 0
     norms_and_gelu = SIZE.tokens * SIZE.width * (1 + 1 + 4) * 4
     assert kept[0] - kept[1] == pytest.approx(norms_and_gelu, rel=0.02)

@@ -12,7 +12,7 @@ from helpers.engines import kernels
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
 TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
-GELU = {"BLOCK": 4096, "num_warps": 4}
+GELU = {"BLOCK": 16384, "num_warps": 8}
 NORM = {"elements": 4096, "num_warps": 4}
 NORM_BACKWARD = {"elements": 4096, "num_warps": 8, "programs": 264}
 
@@ -44,11 +44,18 @@ class Norm(NamedTuple):
 def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast: bool = False) -> Tensor:
     """a @ b.T: FP8 tensor cores want both operands laid out along the sum.
 
-    `fast` leaves the whole sum in the tensor core's short accumulator, as TE does going forward.
+    `fast` leaves the whole sum in the tensor core's short accumulator. That suits a sum of
+    mixed signs, but not a weight gradient, whose many tokens may all push one way.
     """
     return torch._scaled_mm(
         a.data, b.data.T, a.inverse_scale, b.inverse_scale, out_dtype=dtype, use_fast_accum=fast
     )
+
+
+def matmul_to_fp8(a: Fp8, b: Fp8, slot: Slot) -> Fp8:
+    """a @ b.T, written in FP8 by the matmul itself. The result's scale rides along with a's."""
+    a = Fp8(a.data, a.inverse_scale / slot.inverse_scale)
+    return Fp8(matmul(a, b, slot.dtype, fast=True), slot.inverse_scale)
 
 
 def empty(like: Tensor, slot: Slot, *shape: int) -> Fp8:
@@ -116,13 +123,12 @@ def rebuild_gelu(kept: Fp8, slot: Slot) -> Fp8:
     return out
 
 
-def gelu_cast(x: Tensor, slot: Slot, kept_slot: Slot) -> tuple[Fp8, Fp8]:
-    """GELU(x) and x, both in FP8."""
-    out, kept = empty(x, slot, *x.shape), empty(x, kept_slot, *x.shape)
-    kernels.gelu_cast[(triton.cdiv(x.numel(), GELU["BLOCK"]),)](
-        x, *out, slot.amax, *kept, kept_slot.amax, x.numel(), **GELU
+def gelu_cast(kept: Fp8, kept_slot: Slot, slot: Slot) -> Fp8:
+    out, count = empty(kept.data, slot, *kept.data.shape), kept.data.numel()
+    kernels.gelu_cast[(triton.cdiv(count, GELU["BLOCK"]),)](
+        *kept, kept_slot.amax, *out, slot.amax, count, **GELU
     )
-    return out, kept
+    return out
 
 
 def whole_rows(width: int, tuning: dict[str, int]) -> dict[str, int]:

@@ -30,7 +30,7 @@ def output(x: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
 
 def input_grad(grad: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
     """Casting the weight again is cheap, and saves keeping a copy of every one."""
-    return ops.matmul(grad, ops.rebuild(weight, slot), dtype)
+    return ops.matmul(grad, ops.rebuild(weight, slot), dtype, fast=True)
 
 
 def weight_grad(grad_t: Fp8, x_t: Fp8) -> Tensor:
@@ -91,9 +91,8 @@ class NormMLP(torch.autograd.Function):
     def forward(ctx: Any, slots: Slots, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         x, branch, gain, shift, w1, w2 = inputs
         y, normed, norm = ops.norm_cast(x, branch, gain, shift, slots["fc1.input"])
-        hidden = output(normed, w1, slots["fc1.weight"], y.dtype)
-        activated, kept = ops.gelu_cast(hidden, slots["fc2.input"], slots["gelu.input"])
-        del normed, hidden  # the step's peak is near, so free each tensor the moment it is spent
+        kept = ops.matmul_to_fp8(normed, ops.cast(w1, slots["fc1.weight"]), slots["gelu.input"])
+        activated = ops.gelu_cast(kept, slots["gelu.input"], slots["fc2.input"])
         ctx.save_for_backward(kept.data, w1, w2, *norm)  # no 16-bit tensor at all
         ctx.slots = slots
         return y, output(activated, w2, slots["fc2.weight"], y.dtype)
@@ -107,7 +106,7 @@ class NormMLP(torch.autograd.Function):
         grad, grad_t = ops.cast_gradient([out_grad], slots["fc2.grad"])
         d_w2 = weight_grad(grad_t, ops.rebuild_gelu(kept, slots["fc2.input"]))
         d_activated = input_grad(grad, w2, slots["fc2.weight"], dtype)
-        del grad, grad_t
+        del grad, grad_t  # the step's peak is here, so free each tensor the moment it is spent
 
         grad, grad_t = ops.cast_gradient([d_activated], slots["fc1.grad"], gelu_of=kept)
         del d_activated
@@ -131,6 +130,8 @@ class FusedBlock(Block):
             "history": torch.zeros(recipe.history, len(TENSORS)),
             "tops": torch.tensor([torch.finfo(d).max / 2**recipe.margin for d in self.dtypes]),
         }
+        # The GELU's input is measured only after its cast, so it needs headroom to show growth.
+        state["tops"][TENSORS.index("gelu.input")] /= 2
         for name, tensor in state.items():
             self.register_buffer(name, tensor, persistent=False)
 

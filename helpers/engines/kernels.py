@@ -94,16 +94,15 @@ def norm_cast(
 
 @kernel
 def gelu_cast(
-    x, out, inverse_scale, amax, kept, kept_inverse_scale, kept_amax, count, BLOCK: tl.constexpr
+    kept, kept_inverse_scale, kept_amax, out, inverse_scale, amax, count, BLOCK: tl.constexpr
 ):
-    """One read, two FP8 writes: GELU(x) for the next matmul, and x itself to keep for backward."""
+    """FP8 in, GELU in FP32, FP8 out: one byte read and one written, and both amaxes noted."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    value = tl.load(x + at, at < count, 0.0).to(tl.float32)
-    activated = value * gelu_gate(value)
+    hidden = tl.load(kept + at, at < count, 0.0).to(tl.float32) * tl.load(kept_inverse_scale)
+    activated = hidden * gelu_gate(hidden)
     tl.store(out + at, to_fp8(activated, inverse_scale, out.dtype.element_ty), at < count)
-    tl.store(kept + at, to_fp8(value, kept_inverse_scale, kept.dtype.element_ty), at < count)
+    record_amax(hidden, kept_amax)
     record_amax(activated, amax)
-    record_amax(value, kept_amax)
 
 
 @triton.jit

@@ -1,16 +1,20 @@
 """The `torch` engine: a pre-norm GPT block. It names the parameters that every engine shares."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from helpers.recipes import Recipe
 from helpers.scaling import DelayedScale
 from helpers.sizes import Size
 
 LINEARS = ("qkv", "proj", "fc1", "fc2")
+# Left to itself, torch.compile repeats a checkpointed region's matmuls too.
+KEEP_MATMULS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 
 
 class Linear(nn.Linear):
@@ -56,7 +60,7 @@ class Block(nn.Module):
         if not self.recompute:
             return linear(cheap(x))
         return checkpoint(
-            lambda x: linear(cheap(x)), x, use_reentrant=False, preserve_rng_state=False
+            lambda x: linear(cheap(x)), x, use_reentrant=False, context_fn=KEEP_MATMULS
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -5,11 +5,14 @@
 
 import argparse
 import importlib
+import inspect
 import pkgutil
+from collections.abc import Callable
+from typing import Any
 
 from helpers import recorded
-from helpers.errors import UnavailableError, one_of
-from helpers.hardware import detect
+from helpers.errors import SettingError, UnavailableError, one_of
+from helpers.hardware import detect, environment
 
 
 def names() -> list[str]:
@@ -18,6 +21,9 @@ def names() -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names())}")
+    parser.add_argument(
+        "--cases", nargs="+", help="train only these again, and keep the other rows"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -27,7 +33,21 @@ def main(args: argparse.Namespace) -> int:
             "Recording needs Transformer Engine and an FP8 GPU. See: python -m helpers doctor"
         )
     for name in chosen:
-        data = importlib.import_module(f"{__name__}.{name}").measure()
+        measure = importlib.import_module(f"{__name__}.{name}").measure
+        data = measure_again(name, measure, args.cases) if args.cases else measure()
         recorded.save(data, recorded.path_of(name))
         print(f"Recorded {name}.")
     return 0
+
+
+def measure_again(name: str, measure: Callable[..., Any], cases: list[str]) -> dict[str, Any]:
+    """The recorded result, with fresh rows for some of its cases."""
+    if "cases" not in inspect.signature(measure).parameters:
+        raise SettingError(f"{name} is recorded whole. Leave out --cases.")
+    old = recorded.load(name)
+    if old.environment != environment():
+        raise SettingError(f"{name} was {old.label}. Leave out --cases, to record it all here.")
+    new = measure(cases=cases)
+    if any(old[key] != value for key, value in new.items() if key != "rows"):
+        raise SettingError(f"{name} was recorded with other settings. Leave out --cases.")
+    return new | {"rows": [row for row in old["rows"] if row["case"] not in cases] + new["rows"]}

@@ -1,11 +1,12 @@
 """Does FP8 learn as well as BF16? `mini` on Tiny Shakespeare, over paired seeds."""
 
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 from helpers import corpus
 from helpers.data import Data
-from helpers.errors import UnavailableError
+from helpers.errors import UnavailableError, one_of
 from helpers.training import train
 
 SIZE, STEPS, SEEDS = "mini", 2000, (0, 1, 2)
@@ -47,5 +48,6 @@ def paired_runs(data: Data, cases: dict[str, dict[str, Any]], steps: int) -> dic
     return {"size": SIZE, "steps": steps, "text": data.name, "rows": rows}
 
 
-def measure() -> dict[str, Any]:
-    return paired_runs(shakespeare(), CASES, STEPS)
+def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
+    chosen = {case: CASES[one_of("case", case, CASES)] for case in cases}
+    return paired_runs(shakespeare(), chosen, STEPS)

@@ -129,6 +129,17 @@ class TestFused:
         assert amax == x.abs().max()
         assert fp8_ops.cast(x * torch.nan, slot).data.float().isnan().all()
 
+    def test_the_gelus_scale_catches_up_with_an_input_that_saturates(self):
+        model = helpers.build_model(SIZE, "fp8", "fused")
+        model.prime_scales(*on_device(model))
+        state = model.scales()["blocks.0.gelu.input"]
+        before = state.history[-1].item()
+        with torch.no_grad():
+            model.block(0).norm2.weight.mul_(20)
+        for _ in range(2):
+            model.prime_scales(*on_device(model))
+        assert state.history[-1].item() == pytest.approx(20 * before, rel=0.15)
+
     def test_scale_updates_equal_the_plain_ones(self):
         from helpers.engines import fp8_ops
         from helpers.scaling import DelayedScale
