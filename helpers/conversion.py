@@ -14,7 +14,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from helpers.engines.emulated import EmulatedBlock
 from helpers.engines.linears import Converted, conv1d_class, matrix, restore, switch
+from helpers.engines.plain import Block, Linear
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware import detect, device_name
 from helpers.ladder import ENGINES, PRECISIONS, Choice, choose
@@ -250,7 +252,8 @@ def oddity(layer: Any) -> str:
     if parametrize.is_parametrized(layer):
         return "it has a parametrization"
     kind = layer.original if isinstance(layer, Converted) else type(layer)
-    if "forward" in vars(layer) or kind.forward is not (conv1d_class(layer) or nn.Linear).forward:
+    plain = (conv1d_class(layer) or nn.Linear).forward, Linear.forward
+    if "forward" in vars(layer) or kind.forward not in plain:
         return "it has a forward of its own"
     if type(layer.weight) not in (nn.Parameter, torch.Tensor):
         return f"its weight is a {type(layer.weight).__name__}, not a plain tensor"
@@ -267,6 +270,8 @@ def bypassed(model: nn.Module, name: str) -> bool:
     parent = model.get_submodule(path)
     if isinstance(parent, nn.MultiheadAttention):
         return True
+    if isinstance(parent, Block):  # the course's own: its GPU engines take the weights
+        return type(parent) not in (Block, EmulatedBlock)
     layer = rf"self\.{re.escape(attribute)}"
     if not re.search(rf"{layer}\.weight\b(?!\.dtype|\.device)", source_of(type(parent).forward)):
         return False

@@ -13,7 +13,6 @@ from helpers.errors import UnavailableError
 from helpers.layer_errors import Call, on_each_call
 from helpers.measure import saved_tensors, time_ms
 from helpers.memory import MIB
-from helpers.sizes import get_size
 
 # Current scaling reads a tensor once more, for its amax: 6 bytes move per value, where the
 # recorded casts, which know their scale, move 4.4.
@@ -107,23 +106,28 @@ def layer_ms(call: Call, rows: float, matmuls: recorded.Result) -> tuple[float, 
     return bf16, fp8 + AMAX_PASS * scaled("casts_ms", lambda m, k, n: m * (k + n) + k * n)
 
 
+def benchmarked(case: str) -> list[dict[str, Any]]:
+    """The recorded GPTs' steps in one case, narrowest first."""
+    rows = recorded.load("benchmark")["rows"]
+    rows = [row for row in rows if row["case"] == case and row["status"] == "ok"]
+    if not rows:
+        raise UnavailableError(
+            f"The recorded benchmark lacks {case}. On an FP8 GPU, run: python -m helpers bench"
+        )
+    return sorted(rows, key=lambda row: row["width"])
+
+
 def time_outside_matmuls(width: float) -> float:
     """Attention, norms and the optimizer in a compiled GPT, for each millisecond of matmuls."""
-    rows = recorded.load("benchmark")["rows"]
-    gpts = [row for row in rows if row["case"] == "bf16-compiled" and row.get("profile_ms")]
-    if not gpts:
-        raise UnavailableError("The benchmark has no baseline. Run: python -m helpers bench")
-    gpts.sort(key=lambda row: row["width"])
+    gpts = benchmarked("bf16-compiled")
     shares = [row["step_ms"] / row["profile_ms"]["matmul"] - 1 for row in gpts]
     return at_width(width, [row["width"] for row in gpts], shares)
 
 
-def launch_ms() -> tuple[float, float]:
-    """Python's time per linear layer, plain and with TE, from a GPT so small that the GPU waits."""
-    launch = recorded.load("launch")
-    eager = {row["case"]: row["step_ms"] for row in launch["rows"] if not row["graph"]}
-    linears = 4 * get_size(launch["size"]).layers
-    return eager["bf16-torch"] / linears, eager["fp8-te"] / linears
+def launch_ms(case: str) -> float:
+    """Python's time per linear layer, from a GPT so narrow that the GPU waits for it."""
+    narrowest = benchmarked(case)[0]
+    return narrowest["step_ms"] / (4 * narrowest["layers"])
 
 
 def estimate(work: Workload, converted: Collection[str], tokens: int | None = None) -> Cost:
@@ -140,7 +144,7 @@ def estimate(work: Workload, converted: Collection[str], tokens: int | None = No
     width = float(np.median([width_of(call) for call in work.calls]))
     rest = bf16.sum() * time_outside_matmuls(width)
     kernels = bf16.sum() + rest, np.where(chosen, fp8, bf16).sum() + rest
-    plain, te = launch_ms()
+    plain, te = launch_ms("bf16-eager"), launch_ms("fp8-te-eager")
     launches = plain * len(chosen), np.where(chosen, te, plain).sum()
 
     # FP8 saves one byte for each input value that is kept for a weight's gradient. That is all.

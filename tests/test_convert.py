@@ -84,6 +84,14 @@ def test_what_counts_as_the_head():
     assert helpers.convert(nn.ReLU())[1].table().empty
 
 
+def test_the_courses_own_gpt():
+    model, tokens = helpers.build_model("tiny", "fp32").cpu(), torch.randint(256, (2, 9))
+    before = model(tokens)
+    assert not helpers.convert(model)[1].left
+    assert 0 < relative_error(model(tokens), before) < 0.1
+    assert not helpers.convert(helpers.build_model("tiny", "fp8", "emulated"))[1].converted
+
+
 def test_keep_takes_names_patterns_and_parents():
     model = nn.Sequential(mlp(), mlp())
     assert helpers.convert(model, keep="1")[1].converted == ["0.0", "0.2"]

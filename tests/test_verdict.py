@@ -28,13 +28,13 @@ def an_imagined_gpu(tmp_path, monkeypatch):
         for k in (1, 4)
     ]
     recorded.save({"tokens": 16384, "rows": matmuls}, recorded.path_of("break_even"))
-    step = {"case": "bf16-compiled", "width": 1024, "step_ms": 3, "profile_ms": {"matmul": 2}}
-    recorded.save({"rows": [step]}, recorded.path_of("benchmark"))
-    eager = [
-        {"case": case, "graph": False, "step_ms": 24 * per_layer}
-        for case, per_layer in (("bf16-torch", 0.1), ("fp8-te", 0.5))
+    shared = {"width": 1024, "layers": 1, "status": "ok"}
+    steps = [
+        {"case": "bf16-compiled", "step_ms": 3, "profile_ms": {"matmul": 2}, **shared},
+        {"case": "bf16-eager", "step_ms": 0.4, **shared},
+        {"case": "fp8-te-eager", "step_ms": 2, **shared},
     ]
-    recorded.save({"size": "mini", "rows": eager}, recorded.path_of("launch"))
+    recorded.save({"rows": steps}, recorded.path_of("benchmark"))
 
 
 def pairs(count=4):

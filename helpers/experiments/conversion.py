@@ -14,7 +14,7 @@ from helpers.trial import default_loss
 
 CONTEXT = 1024
 # Each model's class in transformers, its configuration, and the sequences in a batch.
-LLAMA = {"vocab_size": 32000, "num_attention_heads": 16}
+LLAMA = {"vocab_size": 32000, "num_attention_heads": 32}
 MODELS: dict[str, tuple[str, dict[str, int], tuple[int, ...]]] = {
     "GPT-2": ("GPT2LMHeadModel", {}, (1, 16)),
     "Llama 2048 x 8": (
