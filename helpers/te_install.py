@@ -121,7 +121,7 @@ def install(release: str) -> None:
     same_torch = f"torch=={metadata.version('torch')}"
     print(
         f"Installing Transformer Engine {release} for torch {torch.__version__}, "
-        f"CUDA {major}.{minor}.\nIts PyTorch binding has to be compiled: expect 10 to 15 minutes "
+        f"CUDA {major}.{minor}.\nIts PyTorch binding has to be compiled: expect about 15 minutes "
         "on two cores, and less on more.",
         flush=True,
     )
