@@ -38,7 +38,7 @@ def evidence(verdict: Verdict, name: str) -> None:
         right.plot(losses, marker, color=COLORS[precision], markersize=8, label=precision)
         right.axhline(verdict.start[precision], color=COLORS[precision], linestyle=":")
     right.set(xlabel="seed", ylabel=f"held-out {LOSS}")
-    right.set_title(f"Before training (dotted), and after {len(verdict.curves)} steps")
+    right.set_title(f"Before (dotted) and after {len(verdict.curves)} steps")
     right.legend()
     for ax in left, right:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
