@@ -7,7 +7,7 @@ from helpers.sizes import VOCABULARY, Size
 
 MIB = 2**20
 WORKSPACES = 100 * MIB  # cuBLAS's scratch space, whatever the model
-USABLE = 0.95  # of a memory cap: the allocator reserves a little more than it hands out
+USABLE = 0.9  # of a memory cap: the allocator reserves up to a tenth more than it hands out
 
 
 @dataclass(frozen=True)

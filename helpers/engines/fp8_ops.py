@@ -12,7 +12,7 @@ from helpers.engines import kernels
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
 TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
-GELU = {"BLOCK": 16384, "num_warps": 8}
+GELU = {"BLOCK": 8192, "num_warps": 4}
 NORM = {"elements": 4096, "num_warps": 4}
 NORM_BACKWARD = {"elements": 4096, "num_warps": 8, "programs": 264}
 

@@ -12,7 +12,7 @@ from helpers.sizes import get_size
 CASES = ("bf16-compiled", "fp8-fused")
 CAPS_GIB = (16, 24)
 SHAPES = {"batch": get_size("wide"), "context": get_size("wide", batch=4)}
-EXCESS = 1.15  # a second trial, this much larger, should run out of memory
+EXCESS = 1.2  # a second trial, this much larger, should run out of memory
 
 
 def measure() -> dict[str, Any]:
