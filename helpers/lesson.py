@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 def start() -> Machine:
     """Set the style of figures and tables, fix the seed, and say what this machine is."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch 2.13's profiler chatters on stderr
     plots.use_style()
     pd.set_option("display.max_colwidth", 120, "display.width", 140, "display.max_columns", 20)
     torch.manual_seed(0)

@@ -1,0 +1,122 @@
+"""Figures of memory and speed, from the benchmark's rows."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from helpers.benchmark.cases import BASELINE
+from helpers.plots import COLORS, NEUTRALS
+from helpers.recorded import Result
+
+SIZES = ("small", "wide", "xl")
+BARS: dict[str, tuple[str, dict[str, Any]]] = {
+    BASELINE: ("BF16, compiled (baseline)", {"color": COLORS["bf16"]}),
+    "fp8-te": ("FP8, Transformer Engine", {"color": "white", "edgecolor": COLORS["fp8"], "hatch": "///"}),
+    "fp8-fused": ("FP8, this course's fused block", {"color": COLORS["fp8"]}),
+}  # fmt: skip
+
+
+def by_size_and_case(benchmark: Result) -> pd.DataFrame:
+    return pd.DataFrame(benchmark["rows"]).set_index(["size", "case"])
+
+
+def headline(benchmark: Result) -> Figure:
+    rows = by_size_and_case(benchmark)
+    figure, (memory, speed) = plt.subplots(1, 2, figsize=(9, 3.7))
+    for place, (case, (label, style)) in enumerate(BARS.items()):
+        chosen = rows.loc[[(size, case) for size in SIZES]]
+        x, other = np.arange(len(SIZES)) + 0.29 * (place - 1), case != BASELINE
+        bars = memory.bar(x, chosen.peak_mib / 1024, 0.27, label=label, **style)
+        changes = [f"{v:+.0%}".replace("-", "−") if other else "" for v in chosen.memory_change]
+        memory.bar_label(bars, changes, fontsize=9, padding=1)
+        bars = speed.bar(x, chosen.speedup, 0.27, **style)
+        speed.bar_label(bars, [f"{v:.2f}×" * other for v in chosen.speedup], fontsize=9, padding=1)
+    for axes in memory, speed:
+        names = [f"{size}\nwidth {rows.width[size, BASELINE]}" for size in SIZES]
+        axes.set_xticks(range(len(SIZES)), names)
+        axes.margins(y=0.08)
+    memory.set(title="Peak memory (lower is better)", ylabel="GiB allocated")
+    speed.set(title="Speed (higher is better)", ylabel="steps per second ÷ baseline's")
+    figure.legend(loc="outside lower center", ncols=3)
+    figure.suptitle(f"A whole GPT training step, {benchmark.label}")
+    return figure
+
+
+def stacked(bars: Mapping[str, Mapping[str, float]], unit: str, title: str) -> None:
+    """One horizontal bar per key, divided into its parts, with its total at the end."""
+    frame = pd.DataFrame(bars).T
+    frame = frame.loc[:, frame.any()]
+    _, axes = plt.subplots(figsize=(8.5, 1.5 + 0.5 * len(frame)))
+    left, widest = np.zeros(len(frame)), frame.sum(axis=1).max()
+    for part, color in zip(frame, [*NEUTRALS, "#444444"], strict=False):
+        drawn = axes.barh(frame.index, frame[part], left=left, label=part, color=color, ec="white")
+        labels = [f"{value:.1f}" if value > 0.04 * widest else "" for value in frame[part]]
+        axes.bar_label(drawn, labels, label_type="center", color="white", fontsize=9)
+        left = left + frame[part].to_numpy()
+    for place, total in enumerate(left):
+        axes.text(total + 0.01 * widest, place, f"{total:.1f}", va="center")
+    axes.invert_yaxis()
+    axes.set(xlabel=unit, xlim=(0, 1.07 * widest), title=title)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    plt.show()
+
+
+def ladder(benchmark: Result, size: str, steps: Mapping[str, str]) -> None:
+    """Peak memory, a case to a row, with the change from the row above."""
+    peaks = by_size_and_case(benchmark).loc[size].peak_mib[list(steps)] / 1024
+    _, axes = plt.subplots(figsize=(8.5, 3.3))
+    colors = [COLORS[case.split("-")[0]] for case in steps]
+    bars = axes.barh([f"{change}\n({case})" for case, change in steps.items()], peaks, color=colors)
+    changes = ["", *(f"  ({v:+.0%})".replace("-", "−") for v in peaks.pct_change().iloc[1:])]
+    axes.bar_label(bars, [f"{v:.1f}{c}" for v, c in zip(peaks, changes, strict=True)], padding=3)
+    axes.invert_yaxis()
+    axes.tick_params(axis="y", labelsize=9)
+    axes.margins(x=0.08)
+    axes.set(xlabel="peak GiB allocated (change from the row above)")
+    plt.suptitle(f"Size {size}, {benchmark.label}")
+    plt.show()
+
+
+def break_even(layer: Result, benchmark: Result, cases: Sequence[str]) -> None:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.9), sharey=True)
+    times = pd.DataFrame(layer["rows"]).set_index("width")
+    fp8: dict[str, Any] = {"color": COLORS["fp8"], "markersize": 5}
+    left.plot(times.bf16_ms / times.fp8_ms, "o:", mfc="white", label="FP8 matmuls alone", **fp8)
+    left.plot(
+        times.bf16_ms / (times.fp8_ms + times.casts_ms), "o-", label="with their casts", **fp8
+    )
+    left.set(title="One linear layer, forward and backward", ylabel="speed ÷ BF16's")
+    rows = pd.DataFrame(benchmark["rows"])
+    for case, line in zip(cases, ["o-", "s--", "^-.", "x:"], strict=True):
+        chosen = rows[rows.case == case]
+        filled = {} if case == "fp8-fused" else {"mfc": "white"}
+        right.plot(chosen.width, chosen.speedup, line, label=case, **fp8, **filled)
+    right.set(title=f"A whole step, against {BASELINE}")
+    for axes, widths in (left, times.index), (right, sorted(set(rows.width))):
+        axes.axhline(1, color=COLORS["bf16"])
+        axes.axhspan(0, 1, color="black", alpha=0.06, lw=0)
+        axes.text(0.98, 0.04, "FP8 is slower", transform=axes.transAxes, ha="right")
+        axes.set(xscale="log", xlabel="model width", ylim=(0, 2.4))
+        ticks = [width for width in widths if len(widths) < 6 or width.bit_count() == 1]
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.legend(loc="upper left", ncols=2)
+    figure.suptitle(f"16,384 tokens a step, {benchmark.label}")
+    plt.show()
+
+
+def source(module: str, name: str) -> None:
+    """Show a definition from `helpers.engines`, without importing it: Triton may be absent."""
+    from IPython.display import display
+
+    text = (resources.files("helpers.engines") / f"{module}.py").read_text(encoding="utf-8")
+    node = next(node for node in ast.parse(text).body if getattr(node, "name", None) == name)
+    code = ast.get_source_segment(text, node)
+    display({"text/markdown": f"```python\n{code}\n```", "text/plain": code}, raw=True)

@@ -1,0 +1,40 @@
+import pytest
+
+from helpers import experiments, recorded
+from helpers.errors import CourseError
+
+
+@pytest.fixture
+def trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8_COURSE_RECORDED", str(tmp_path))
+    rows = [{"case": "a", "loss": 1}, {"case": "b", "loss": 2}]
+    recorded.save({"steps": 5, "rows": rows}, recorded.path_of("trial"))
+    return rows
+
+
+@pytest.mark.parametrize("name", [*experiments.names(), "benchmark"])
+def test_every_experiment_ships_its_h100_result(name):
+    assert recorded.load(name).label.startswith("recorded on NVIDIA H100")
+
+
+def test_a_saved_result_comes_back_with_its_source(trial):
+    result = recorded.load("trial")
+    assert result["rows"] == trial
+    assert result.label == recorded.live({}).label.replace("live", "recorded", 1)
+
+
+def test_a_missing_result_names_its_command(trial):
+    with pytest.raises(CourseError, match="python -m helpers record fusion"):
+        recorded.load("fusion")
+
+
+def test_cases_measured_again_replace_only_their_own_rows(trial):
+    def measure(cases, steps=5):
+        return {"steps": steps, "rows": [{"case": case, "loss": 9} for case in cases]}
+
+    rows = experiments.measure_again("trial", measure, ["b"])["rows"]
+    assert rows == [trial[0], {"case": "b", "loss": 9}]
+    with pytest.raises(CourseError, match="other settings"):
+        experiments.measure_again("trial", lambda cases: measure(cases, steps=6), ["b"])
+    with pytest.raises(CourseError, match="recorded whole"):
+        experiments.measure_again("trial", dict.copy, ["b"])
