@@ -93,6 +93,7 @@ def test_zeros_and_awkward_shapes(scheme, option):
         before = x.clone()
         assert fake_quantize(x, scheme, **options).shape == shape
         assert torch.equal(x, before)
+    torch.manual_seed(0)
     x = heavy_tailed(70, 70)
     x[:32, :32] = 0
     result = fake_quantize(x, scheme, **options)
@@ -112,7 +113,8 @@ def test_nan_stays_nan_and_spares_other_blocks(scheme, stochastic):
     x = torch.ones(2, 32)
     x[0, 0] = math.nan
     result = fake_quantize(x, scheme, stochastic=stochastic)
-    assert result[0, 0].isnan() and relative_error(result[1], x[1]) < 0.1
+    assert result[0, 0].isnan()
+    assert (result[1] - 1).abs().max() < 0.35  # at worst, a 6 is rounded to its neighbour, 4
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

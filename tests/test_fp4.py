@@ -98,6 +98,20 @@ def test_training_follows_fp32_repeats_and_generates(precision, recipe):
     assert run.generate("abc", max_new_tokens=2).startswith("abc")
 
 
+def test_a_resumed_run_makes_the_same_random_roundings(tmp_path):
+    def interrupt(run):
+        if len(run.losses) == 3:
+            raise RuntimeError("the power went")
+
+    common = {"size": SIZE, "steps": 5, "eval_every": 2, "progress": False}
+    whole = helpers.train(TASK, "nvfp4", "emulated", **common)
+    with pytest.raises(RuntimeError, match="power"):
+        helpers.train(TASK, "nvfp4", "emulated", out=tmp_path, on_step=interrupt, **common)
+    resumed = helpers.train(TASK, "nvfp4", "emulated", out=tmp_path, resume=True, **common)
+    assert resumed.losses == pytest.approx(whole.losses, rel=1e-6)
+    assert helpers.load_run(tmp_path).model.recipe == RECIPES["nvfp4"]
+
+
 @pytest.mark.parametrize("name", ["current", "mxfp4", "nvfp4"])
 def test_fast_emulation_is_as_far_from_exact_as_the_plain_kind(name, monkeypatch):
     monkeypatch.setattr(compiled, "compiled_in_fp32", lambda: compiled.in_fp32)  # see tests/gpu

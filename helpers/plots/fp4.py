@@ -1,0 +1,156 @@
+"""Figures for notebook 08. Runs are rows, laid out as in `experiments.fp4`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from helpers.plots import COLORS, NEUTRALS
+
+Row = Mapping[str, Any]
+NAMES = {
+    "bf16": "BF16",
+    "fp8": "FP8",
+    "naive-fp4": "naive FP4",
+    "mxfp4": "MXFP4",
+    "nvfp4": "NVFP4",
+    "no-stochastic": "no stochastic rounding",
+    "no-hadamard": "no rotation",
+    "no-square": "no square weight blocks",
+    "no-bf16-block": "no layers left in BF16",
+}
+# Naive FP4 shares NVFP4's colour, and FP8's curve lies on BF16's.
+STYLES = {"bf16": "-", "fp8": "--", "naive-fp4": ":", "mxfp4": "-", "nvfp4": "-"}
+TOKEN_ERROR = "error of the median token (%)"
+
+
+def curves(rows: Sequence[Row], title: str) -> None:
+    """Validation loss, and its gap to BF16 with the same seed. A line is one run."""
+    baseline = {row["seed"]: np.array(row["val_losses"]) for row in rows if row["case"] == "bf16"}
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 3.7))
+    for row in (row for row in rows if row["case"] in STYLES):
+        look = {"color": COLORS[row["precision"]], "ls": STYLES[row["case"]], "lw": 1.4}
+        label = f"{NAMES[row['case']]} · {row['engine']}" if row["seed"] == min(baseline) else None
+        left.plot(row["val_steps"], row["val_losses"], label=label, **look)
+        right.plot(row["val_steps"], 100 * (row["val_losses"] / baseline[row["seed"]] - 1), **look)
+    left.set(title="Validation loss", xlabel="step", ylabel="loss (nats per byte)")
+    right.set(title="Against BF16 with the same seed", xlabel="step")
+    label_gaps(right, "y")
+    right.grid(axis="y")
+    figure.legend(loc="outside lower center", ncols=len(STYLES))
+    figure.suptitle(title)
+    plt.show()
+
+
+def label_gaps(ax: Axes, axis: str) -> None:
+    """Go logarithmic where one failed run would flatten all the others."""
+    low, high = getattr(ax.dataLim, f"interval{axis}")
+    ax.set(**{f"{axis}label": "extra loss (%)"})
+    if high > 10:
+        getattr(ax, f"set_{axis}scale")("symlog", linthresh=2, linscale=1.5)
+        limits = min(1.3 * low, 0) - 0.2, 1.3 * high
+        ticks = [t for t in (-5, -2, -1, 0, 1, 2, 5, 10, 20, 50, 100) if limits[0] < t < limits[1]]
+        getattr(ax, f"set_{axis}ticks")(ticks, map(str, ticks))
+        ax.set(**{f"{axis}lim": limits, f"{axis}label": "extra loss (%), logarithmic above 2"})
+
+
+def outliers(peaks: Mapping[str, float], x: Tensor, layer: str, title: str) -> None:
+    """Each layer's amax over its RMS; and where, in one layer's input, the large values lie."""
+    figure, (depth, channels, tokens) = plt.subplots(1, 3, figsize=(9.5, 3.3))
+    for kind, marker in zip(("qkv", "proj", "fc1", "fc2"), "os^D", strict=True):
+        values = [peak for name, peak in peaks.items() if name.endswith(kind)]
+        depth.semilogy(values, marker=marker, markersize=3.5, linewidth=1, label=kind)
+    depth.set(title="Every layer's input", xlabel="transformer block", ylabel="amax ÷ RMS")
+    depth.set_ylim(bottom=1)
+    depth.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    depth.legend(ncols=2, loc="lower center")
+    for ax, name, dim in (channels, "channel", 0), (tokens, "token", 1):
+        largest = x.abs().amax(dim).numpy()
+        ax.vlines(range(len(largest)), 0, largest, color=COLORS["fp32"], linewidth=1)
+        ax.set(title=f"{layer}, by {name}", xlabel=name, ylabel="amax", ylim=(0, None))
+    figure.suptitle(title)
+    plt.show()
+
+
+def layer_errors(errors: Mapping[str, Sequence[float]], title: str) -> None:
+    """One series for each format, over the layers in order."""
+    _, ax = plt.subplots()
+    for name, values in errors.items():
+        percent = 100 * np.array(values)
+        ax.plot(percent, ".-", color=COLORS[name], linewidth=0.8, label=name.upper())
+    ax.set(title=title, xlabel="linear layer, first to last", ylabel=TOKEN_ERROR, ylim=(0, None))
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    plt.show()
+
+
+def block_errors(errors: pd.DataFrame, title: str) -> None:
+    """Rows are block sizes; columns are the exact, OCP, rounded-up and E4M3 scales."""
+    _, ax = plt.subplots()
+    colors = [COLORS["fp32"], COLORS["mxfp4"], COLORS["mxfp4"], COLORS["nvfp4"]]
+    for rule, color, style in zip(errors, colors, [".:", ".-", ".--", ".-"], strict=True):
+        ax.plot(100 * errors[rule], style, color=color, label=rule)
+    for name, size, column in ("MXFP4", 32, 1), ("NVFP4", 16, 3):
+        point = size, 100 * errors.loc[size].iloc[column]
+        ax.plot(*point, "o", color=colors[column], markersize=8)
+        ax.annotate(name, point, xytext=(6, -13), textcoords="offset points")
+    ax.set_xscale("log", base=2)
+    ax.set_xticks(errors.index, map(str, errors.index))
+    ax.set(title=title, xlabel="values per block", ylabel=TOKEN_ERROR, ylim=(0, None))
+    ax.legend(title="scale", loc="center left", bbox_to_anchor=(1, 0.5))
+    plt.show()
+
+
+def one_block(panels: Mapping[str, tuple[Tensor, Tensor]], title: str) -> None:
+    """Each panel is a block's values, and what they round to."""
+    figure, axes = plt.subplots(1, len(panels), figsize=(9.5, 3.2), sharey=True)
+    for ax, (name, (exact, rounded)) in zip(axes, panels.items(), strict=True):
+        ax.bar(range(len(exact)), exact.numpy(), color=COLORS["fp32"], alpha=0.45, label="exact")
+        ax.plot(rounded.numpy(), "o", color=COLORS["nvfp4"], markersize=5, label="NVFP4")
+        ax.axhline(0, color="black", linewidth=0.6)
+        zeros = f"{int((rounded == 0).sum())} of {len(exact)} round to zero"
+        ax.set(title=f"{name}: {zeros}", xlabel="place in the block", xticks=range(0, 16, 3))
+    axes[0].set_ylabel("value")
+    axes[-1].legend()
+    figure.suptitle(title)
+    plt.show()
+
+
+def averaging(errors: Mapping[str, Sequence[float]], title: str) -> None:
+    """Each series is the error of the mean of 1, 2, 3... roundings."""
+    _, ax = plt.subplots()
+    for (name, values), style in zip(errors.items(), ["--", "-"], strict=True):
+        counts = np.arange(1, len(values) + 1)
+        ax.semilogx(counts, 100 * np.array(values), style, color=COLORS["nvfp4"], label=name)
+    ticks = [2**power for power in range(len(counts).bit_length())]
+    ax.set_xticks(ticks, map(str, ticks))
+    ax.minorticks_off()
+    ax.set(title=title, xlabel="roundings averaged", ylabel="error (%)", ylim=(0, None))
+    ax.legend()
+    plt.show()
+
+
+def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
+    """Mean gaps with their intervals. Both frames have the columns "gap", "low" and "high"."""
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 2.9))
+    intervals(left, formats, "bf16")
+    left.axvline(2, color=NEUTRALS[-1], linestyle=":", label="the aim: 2%")
+    left.legend(loc="upper right")
+    intervals(right, remedies, "nvfp4")
+    figure.suptitle(title)
+    plt.show()
+
+
+def intervals(ax: Axes, frame: pd.DataFrame, baseline: str) -> None:
+    for place, (case, row) in enumerate(frame.iterrows()):
+        gap, low, high = 100 * row[["gap", "low", "high"]]
+        color = COLORS.get(str(case), COLORS["fp4"])
+        ax.errorbar(gap, place, xerr=[[gap - low], [high - gap]], fmt="o", color=color, capsize=3)
+    ax.axvline(0, color=COLORS[baseline], linewidth=0.8)
+    ax.set_yticks(range(len(frame)), [NAMES[case] for case in frame.index])
+    ax.set_title(f"Against {NAMES[baseline]}, with 95% intervals")
+    label_gaps(ax, "x")
+    ax.set_ylim(len(frame) - 0.5, -0.5)
