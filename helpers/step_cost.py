@@ -145,7 +145,7 @@ def estimate(work: Workload, converted: Collection[str], tokens: int | None = No
     rest = bf16.sum() * time_outside_matmuls(width)
     kernels = bf16.sum() + rest, np.where(chosen, fp8, bf16).sum() + rest
     plain, te = launch_ms("bf16-eager"), launch_ms("fp8-te-eager")
-    launches = plain * len(chosen), np.where(chosen, te, plain).sum()
+    launches = plain * len(chosen), te * chosen.sum() + plain * (~chosen).sum()
 
     # FP8 saves one byte for each input value that is kept for a weight's gradient. That is all.
     copies = sum(2 * c.inputs * c.outputs for c in work.calls if c.input_grad)

@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from helpers.benchmark.cases import CASES, Case
+from helpers.data import Batch
 from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
 from helpers.measure import kernel_times
 from helpers.model import GPT, build_model
@@ -77,7 +77,7 @@ def make_model(size: Size, case: Case) -> GPT:
     return model
 
 
-def rehearse(size: Size, case: Case, batch: list[Tensor]) -> None:
+def rehearse(size: Size, case: Case, batch: Batch) -> None:
     """Compile Triton kernels and the 8-bit optimizer on one layer, while other cases prepare."""
     model = make_model(replace(size, layers=1), case)
     model.loss(*(part[:1] for part in batch)).backward()
@@ -93,7 +93,7 @@ def measure(job: Job) -> dict[str, Any]:
     # One batch of random bytes, again and again: only right gradients can memorize it.
     generator = torch.Generator().manual_seed(0)
     text = torch.randint(VOCABULARY, (size.batch, size.context + 1), generator=generator).cuda()
-    batch = [text[:, :-1].contiguous(), text[:, 1:].contiguous()]
+    batch = text[:, :-1].contiguous(), text[:, 1:].contiguous()
     if case.engine == "fused" or case.optimizer != "adamw":
         rehearse(size, case, batch)
     model = make_model(size, case)
@@ -150,7 +150,7 @@ def time_by_kind(kernels: list[tuple[str, float]]) -> dict[str, float]:
 
 
 def main(arguments: dict[str, Any]) -> None:
-    job = Job(**arguments | {"size": Size(**arguments["size"])})
+    job = Job(Size(**arguments.pop("size")), **arguments)
     try:
         with explain_out_of_memory("benchmarking", ""):
             row = measure(job)

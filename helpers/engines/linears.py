@@ -126,7 +126,7 @@ def converted_class(original: type[nn.Module]) -> Any:
     return type(f"Converted{original.__name__}", (Converted, original), {"original": original})
 
 
-def blank(original: type[nn.Module]) -> nn.Module:
+def blank(original: type) -> nn.Module:
     return object.__new__(converted_class(original))
 
 
@@ -137,7 +137,7 @@ def place_casts(layer: Converted) -> None:
 
 def switch(layer: Any, recipe: Recipe, engine: str) -> None:
     restore(layer)
-    layer.__class__ = converted_class(type(layer))
+    layer.__class__ = converted_class(layer.__class__)
     # The casts are no child module: scales stay out of the state_dict, and FP32 under `.half()`.
     vars(layer).update(recipe=recipe, engine=engine, casts=make_casts(recipe))
     place_casts(layer)

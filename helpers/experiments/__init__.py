@@ -21,9 +21,7 @@ def names() -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names())}")
-    parser.add_argument(
-        "--cases", nargs="+", help="train only these again, and keep the other rows"
-    )
+    parser.add_argument("--cases", nargs="+", help="train only these, and keep the other rows")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -44,6 +42,8 @@ def measure_again(name: str, measure: Callable[..., Any], cases: list[str]) -> d
     """The recorded result, with fresh rows for some of its cases."""
     if "cases" not in inspect.signature(measure).parameters:
         raise SettingError(f"{name} is recorded whole. Leave out --cases.")
+    if not recorded.path_of(name).exists():
+        return measure(cases=cases)
     old = recorded.load(name)
     if old.environment != environment():
         raise SettingError(f"{name} was {old.label}. Leave out --cases, to record it all here.")

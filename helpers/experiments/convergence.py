@@ -7,6 +7,7 @@ from typing import Any
 from helpers import corpus
 from helpers.data import Data
 from helpers.errors import UnavailableError, one_of
+from helpers.run import Run
 from helpers.training import train
 
 SIZE, STEPS, SEEDS = "mini", 2000, (0, 1, 2)
@@ -27,27 +28,34 @@ def shakespeare() -> Data:
     return data
 
 
-def paired_runs(data: Data, cases: dict[str, dict[str, Any]], steps: int) -> dict[str, Any]:
-    rows = []
-    for seed in SEEDS:
-        for case, settings in cases.items():
-            run = train(data, size=SIZE, steps=steps, seed=seed, eval_every=200, **settings)
-            means = [statistics.mean(run.losses[i : i + 20]) for i in range(0, steps, 20)]
-            rows.append(
-                {
-                    "case": case,
-                    "precision": run.precision,
-                    "engine": run.engine,
-                    "seed": seed,
-                    "peak_mib": round(run.peak_mib or 0, 1),
-                    "val_steps": list(run.val_losses),
-                    "val_losses": [round(loss, 5) for loss in run.val_losses.values()],
-                    "losses": [round(loss, 4) for loss in means],
-                }
-            )
+def row(case: str, run: Run) -> dict[str, Any]:
+    """A run as plain data, with its training losses averaged over windows of 20 steps."""
+    means = [statistics.mean(run.losses[i : i + 20]) for i in range(0, len(run.losses), 20)]
+    return {
+        "case": case,
+        "precision": run.precision,
+        "engine": run.engine,
+        "seed": run.seed,
+        "peak_mib": round(run.peak_mib or 0, 1),
+        "val_steps": list(run.val_losses),
+        "val_losses": [round(loss, 5) for loss in run.val_losses.values()],
+        "losses": [round(loss, 4) for loss in means],
+    }
+
+
+def paired_runs(
+    known: dict[str, dict[str, Any]], cases: Iterable[str], steps: int, eval_every: int
+) -> dict[str, Any]:
+    """Train each of `cases`, whose settings are in `known`, once with every seed."""
+    chosen, data = [one_of("case", case, known) for case in cases], shakespeare()
+    common: dict[str, Any] = {"size": SIZE, "steps": steps, "eval_every": eval_every}
+    rows = [
+        row(case, train(data, seed=seed, **common, **known[case]))
+        for seed in SEEDS
+        for case in chosen
+    ]
     return {"size": SIZE, "steps": steps, "text": data.name, "rows": rows}
 
 
 def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
-    chosen = {case: CASES[one_of("case", case, CASES)] for case in cases}
-    return paired_runs(shakespeare(), chosen, STEPS)
+    return paired_runs(CASES, cases, STEPS, eval_every=200)

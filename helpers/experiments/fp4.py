@@ -4,18 +4,14 @@ Every case keeps activations and attention in BF16, and multiplies on BF16 tenso
 baseline is plain PyTorch. The others differ from it only in rounding the matmuls' operands first.
 """
 
-import statistics
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from helpers.data import Data
-from helpers.experiments.convergence import shakespeare
+from helpers.experiments.convergence import paired_runs
 from helpers.recipes import RECIPES
-from helpers.run import Run
-from helpers.training import train
 
-SIZE, STEPS, SEEDS = "mini", 700, (0, 1, 2)
-EVAL_EVERY, LOSS_WINDOW = 100, 20
+STEPS = 700
 
 
 def emulated(name: str, **changes: Any) -> dict[str, Any]:
@@ -36,26 +32,5 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def row(case: str, run: Run) -> dict[str, Any]:
-    starts = range(0, len(run.losses), LOSS_WINDOW)
-    return {
-        "case": case,
-        "precision": run.precision,
-        "engine": run.engine,
-        "seed": run.seed,
-        "step_ms": round(run.step_ms, 3),
-        "val_steps": list(run.val_losses),
-        "val_losses": [round(loss, 5) for loss in run.val_losses.values()],
-        "losses": [round(statistics.mean(run.losses[i : i + LOSS_WINDOW]), 4) for i in starts],
-    }
-
-
-def run_case(data: Data, case: str, seed: int, steps: int) -> dict[str, Any]:
-    run = train(data, size=SIZE, steps=steps, seed=seed, eval_every=EVAL_EVERY, **CASES[case])
-    return row(case, run)
-
-
-def measure() -> dict[str, Any]:
-    data = shakespeare()
-    rows = [run_case(data, case, seed, STEPS) for seed in SEEDS for case in CASES]
-    return {"size": SIZE, "steps": STEPS, "text": data.name, "rows": rows}
+def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
+    return paired_runs(CASES, cases, STEPS, eval_every=100)

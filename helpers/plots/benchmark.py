@@ -18,9 +18,9 @@ from helpers.recorded import Result
 SIZES = ("small", "wide", "xl")
 BARS: dict[str, tuple[str, dict[str, Any]]] = {
     BASELINE: ("BF16, compiled (baseline)", {"color": COLORS["bf16"]}),
-    "fp8-te": ("FP8, Transformer Engine", {"color": "white", "edgecolor": COLORS["fp8"], "hatch": "///"}),
+    "fp8-te": ("FP8, Transformer Engine", {"color": "white", "ec": COLORS["fp8"], "hatch": "///"}),
     "fp8-fused": ("FP8, this course's fused block", {"color": COLORS["fp8"]}),
-}  # fmt: skip
+}
 
 
 def by_size_and_case(benchmark: Result) -> pd.DataFrame:
@@ -35,9 +35,11 @@ def headline(benchmark: Result) -> Figure:
         x, other = np.arange(len(SIZES)) + 0.29 * (place - 1), case != BASELINE
         bars = memory.bar(x, chosen.peak_mib / 1024, 0.27, label=label, **style)
         changes = [f"{v:+.0%}".replace("-", "−") if other else "" for v in chosen.memory_change]
-        memory.bar_label(bars, changes, fontsize=9, padding=1)
+        memory.bar_label(bars, changes, fontsize=8.5, padding=2)
         bars = speed.bar(x, chosen.speedup, 0.27, **style)
-        speed.bar_label(bars, [f"{v:.2f}×" * other for v in chosen.speedup], fontsize=9, padding=1)
+        speed.bar_label(
+            bars, [f"{v:.2f}×" * other for v in chosen.speedup], fontsize=8.5, padding=2
+        )
     for axes in memory, speed:
         names = [f"{size}\nwidth {rows.width[size, BASELINE]}" for size in SIZES]
         axes.set_xticks(range(len(SIZES)), names)

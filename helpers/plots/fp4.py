@@ -1,4 +1,4 @@
-"""Figures for notebook 08. Runs are rows, laid out as in `experiments.fp4`."""
+"""Figures for notebook 08. Runs are rows, laid out as in `experiments.convergence`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
