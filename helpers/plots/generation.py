@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from helpers.plots import COLORS
+from helpers.plots import COLORS, NEUTRALS
 
 
 def color_of(name: str) -> str:
     """A candidate's name starts with its precision, unless it is one that we broke."""
-    return COLORS.get(name.split()[0].strip(",").lower(), "#000000")
+    return COLORS.get(name.split()[0].strip(",").lower(), NEUTRALS[1])
 
 
 def answers(
