@@ -13,6 +13,7 @@ COMMANDS = {
     "bench": ("benchmark", "time whole training steps, and read their peak memory"),
     "notebooks": ("execute", "run the notebooks headless, and store their outputs"),
     "record": ("experiments", "measure on an FP8 GPU, and write helpers/recorded/"),
+    "report": ("report", "write the recorded results into the README and the docs"),
 }
 
 

@@ -138,12 +138,12 @@ def estimate(work: Workload, converted: Collection[str], tokens: int | None = No
     """
     matmuls = recorded.load("break_even")
     grow = tokens / work.tokens if tokens else 1.0
-    chosen = np.array([call.name in converted for call in work.calls])
+    chosen = np.array([call.name in converted for call in work.calls], dtype=bool)
     bf16, fp8 = np.array([layer_ms(call, grow * call.rows, matmuls) for call in work.calls]).T
 
     width = float(np.median([width_of(call) for call in work.calls]))
     rest = bf16.sum() * time_outside_matmuls(width)
-    kernels = bf16.sum() + rest, np.where(chosen, fp8, bf16).sum() + rest
+    kernels = bf16.sum() + rest, fp8[chosen].sum() + bf16[~chosen].sum() + rest
     plain, te = launch_ms("bf16-eager"), launch_ms("fp8-te-eager")
     launches = plain * len(chosen), te * chosen.sum() + plain * (~chosen).sum()
 

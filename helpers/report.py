@@ -1,0 +1,147 @@
+"""`python -m helpers report`: write the recorded results into the README and the docs.
+
+A table stands between `<!-- recorded: NAME -->` and `<!-- end -->`. A test fails if one is stale.
+"""
+
+import argparse
+import re
+import statistics
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from helpers import recorded
+from helpers.benchmark.cases import BASELINE, CASES
+from helpers.errors import SettingError
+
+PAGES = ("README.md", "docs/results.md")
+BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
+SIZES = ("mini", "small", "wide", "xl")
+# What the fused engine aims for against the baseline: speed, and change in peak memory.
+TARGETS = {
+    ("fp8-fused", "small"): (1.15, -0.35),
+    ("fp8-fused", "wide"): (1.45, -0.33),
+    ("fp8-fused", "xl"): (1.55, -0.25),
+    ("fp8-fused-lean", "wide"): (1.30, -0.50),
+}
+
+
+def table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    heading = list(heading)
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def signed(share: float, digits: int = 0) -> str:
+    return f"{share:+.{digits}%}".replace("-", "−")
+
+
+def benchmark() -> dict[tuple[str, str], dict[str, Any]]:
+    return {(row["case"], row["size"]): row for row in recorded.load("benchmark")["rows"]}
+
+
+def by_case(cell: Callable[[Any], str], cases: Iterable[str] = CASES) -> str:
+    rows = benchmark()
+
+    def text(case: str, size: str) -> str:
+        row = rows.get((case, size), {"status": "not run"})
+        return cell(row) if row["status"] == "ok" else row["status"]
+
+    return table(["Case", *SIZES], ([f"`{c}`", *(text(c, s) for s in SIZES)] for c in cases))
+
+
+def headline() -> str:
+    cases = "fp8-te", "fp8-fused", "fp8-fused-lean"
+    return by_case(lambda r: f"{r['speedup']:.2f}×, {signed(r['memory_change'])}", cases)
+
+
+def speed() -> str:
+    def cell(row: dict[str, Any]) -> str:
+        spread = f"{row['step_ms_min']:.1f}–{row['step_ms_max']:.1f}"
+        return f"{row['step_ms']:.1f} ({spread}) **{row['speedup']:.2f}×**"
+
+    return by_case(cell)
+
+
+def memory() -> str:
+    return by_case(
+        lambda r: f"{r['peak_mib']:.0f} ({r['reserved_mib']:.0f}) **{signed(r['memory_change'])}**"
+    )
+
+
+def targets() -> str:
+    rows, lines = benchmark(), []
+    for (case, size), (speedup, change) in TARGETS.items():
+        row = rows[case, size]
+        fast = f"{row['speedup']:.3f}×" + ", missed" * (row["speedup"] < speedup)
+        small = signed(row["memory_change"], 1) + ", missed" * (row["memory_change"] > change)
+        lines.append([f"`{case}`", size, f"{speedup:.2f}×", fast, signed(change), small])
+    return table(["Case", "Size", "Speed target", "Measured", "Memory target", "Measured"], lines)
+
+
+def profile() -> str:
+    rows = benchmark()
+    kinds = {(c, s): rows[c, s]["profile_ms"] for s in SIZES[1:] for c in (BASELINE, "fp8-fused")}
+    lines = ([s, f"`{c}`", *(f"{ms:.1f}" for ms in k.values())] for (c, s), k in kinds.items())
+    return table(["Size", "Case", *kinds[BASELINE, "wide"]], lines)
+
+
+def convergence() -> str:
+    curves: dict[str, list[list[float]]] = {}
+    for row in recorded.load("convergence")["rows"]:
+        curves.setdefault(row["case"], []).append(row["val_losses"])
+
+    def cells(case: str, pick: Callable[[list[float]], float]) -> list[str]:
+        own, base = (statistics.mean(map(pick, curves[name])) for name in (case, "bf16-te"))
+        return [f"{own:.4f}", signed(own / base - 1, 2)]
+
+    def line(case: str) -> list[str]:
+        seeds = ", ".join(f"{curve[-1]:.4f}" for curve in curves[case])
+        return [f"`{case}`", seeds, *cells(case, lambda curve: curve[-1]), *cells(case, min)]
+
+    heading = ["Case", "Final, by seed", "Mean final", "Gap", "Mean best", "Gap"]
+    return table(heading, map(line, curves))
+
+
+def launch() -> str:
+    ms = {(row["case"], row["graph"]): row["step_ms"] for row in recorded.load("launch")["rows"]}
+    lines = ([f"`{c}`", f"{ms[c, False]:.1f}", f"{ms[c, True]:.1f}"] for c, graph in ms if graph)
+    return table(["Case", "Eager, ms", "CUDA graph, ms"], lines)
+
+
+def hardware() -> str:
+    names = {"torch": "torch", "cudnn": "cuDNN", "transformer_engine": "TE", "triton": "Triton"}
+    found = recorded.load("benchmark").environment
+    versions = ", ".join(f"{name} {found[key]}" for key, name in names.items())
+    return f"Recorded on one {found['device']}, with {versions} and torchao {found['torchao']}.\n"
+
+
+def loss() -> str:
+    return by_case(lambda row: f"{row['loss']:.2f}")
+
+
+TABLES = {
+    make.__name__: make
+    for make in (headline, hardware, speed, memory, loss, targets, profile, convergence, launch)
+}
+
+
+def refreshed(page: str) -> str:
+    return BLOCK.sub(lambda block: f"{block[1]}{TABLES[block[2]]()}\n{block[3]}", page)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def main(args: argparse.Namespace) -> int:
+    from helpers import plots
+    from helpers.plots import benchmark as figures
+
+    if not all(Path(page).is_file() for page in PAGES):
+        raise SettingError("The README and docs/ are not here. Run this in the course's folder.")
+    for path in map(Path, PAGES):
+        path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
+    plots.use_style()
+    figures.headline(recorded.load("benchmark")).savefig("docs/headline.png", dpi=130)
+    return 0

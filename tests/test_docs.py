@@ -1,0 +1,31 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import helpers
+from helpers import report
+from helpers.__main__ import COMMANDS
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("name", report.PAGES)
+def test_quoted_figures_are_the_recorded_ones(name):
+    page = (ROOT / name).read_text(encoding="utf-8")
+    assert page == report.refreshed(page), "run: python -m helpers report"
+    altered = re.sub(r"(\| `fp8-fused` \| )", r"\g<1>9", page)
+    assert altered != page == report.refreshed(altered)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8")):
+        assert (path.parent / target).exists(), target
+
+
+def test_every_public_name_and_command_is_listed():
+    page = (ROOT / "docs/helpers.md").read_text(encoding="utf-8")
+    for name in [*helpers.__all__, *COMMANDS]:
+        assert re.search(rf"`(python -m helpers )?{name}\b", page), name
