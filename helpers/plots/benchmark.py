@@ -29,17 +29,15 @@ def by_size_and_case(benchmark: Result) -> pd.DataFrame:
 
 def headline(benchmark: Result) -> Figure:
     rows = by_size_and_case(benchmark)
-    figure, (memory, speed) = plt.subplots(1, 2, figsize=(9, 3.7))
+    figure, (memory, speed) = plt.subplots(1, 2, figsize=(10, 3.8))
     for place, (case, (label, style)) in enumerate(BARS.items()):
         chosen = rows.loc[[(size, case) for size in SIZES]]
         x, other = np.arange(len(SIZES)) + 0.29 * (place - 1), case != BASELINE
         bars = memory.bar(x, chosen.peak_mib / 1024, 0.27, label=label, **style)
         changes = [f"{v:+.0%}".replace("-", "−") if other else "" for v in chosen.memory_change]
-        memory.bar_label(bars, changes, fontsize=8.5, padding=2)
+        memory.bar_label(bars, changes, fontsize=8, padding=2)
         bars = speed.bar(x, chosen.speedup, 0.27, **style)
-        speed.bar_label(
-            bars, [f"{v:.2f}×" * other for v in chosen.speedup], fontsize=8.5, padding=2
-        )
+        speed.bar_label(bars, [f"{v:.2f}×" * other for v in chosen.speedup], fontsize=8, padding=2)
     for axes in memory, speed:
         names = [f"{size}\nwidth {rows.width[size, BASELINE]}" for size in SIZES]
         axes.set_xticks(range(len(SIZES)), names)
