@@ -2,13 +2,14 @@
 # make test        run the tests, every notebook included
 # make lint        run ruff and mypy
 # make notebooks   re-execute the course in place, headless
+# make html        build a site from the stored outputs, in build/html
 # make setup       only build the environment, as each of the others does first
 
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 
-.PHONY: lab test lint notebooks setup
+.PHONY: lab test lint notebooks html setup
 
 lab: setup
 	$(RUN) jupyterlab notebooks
@@ -24,7 +25,15 @@ lint: setup
 notebooks: setup
 	$(RUN) helpers notebooks
 
+html: $(VENV)/.html-installed
+	$(RUN) sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/html
+	cp build/html/README.html build/html/index.html
+
 setup: $(VENV)/.installed
+
+$(VENV)/.html-installed: $(VENV)/.installed
+	$(RUN) pip install -e '.[html]'
+	touch $@
 
 # A failed install-te explains itself, and the course runs without it, so set-up carries on.
 $(VENV)/.installed: pyproject.toml requirements.txt

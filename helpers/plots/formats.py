@@ -57,6 +57,20 @@ def number_lines(grids: Mapping[str, Sequence[float]], up_to: float) -> None:
     plt.show()
 
 
+def close_up(grids: Mapping[str, Sequence[float]]) -> None:
+    """Each format's values over one short stretch, with their count."""
+    _, ax = plt.subplots(figsize=(8, 2.8))
+    start, end = min(map(min, grids.values())), max(map(max, grids.values()))
+    for row, (name, values) in enumerate(grids.items()):
+        drawn = np.array(values)[:: max(len(values) // 2000, 1)]  # enough to fill every pixel
+        ax.vlines(drawn, row - 0.32, row + 0.32, color=COLORS[name], lw=1.1)
+        ax.text(end + 0.015 * (end - start), row, f"{len(values):,}", va="center", size=9)
+    ax.set(title=f"Every value from {start:g} to {end:g}, and how many there are", xlabel="value")
+    ax.set_xlim(right=end + 0.12 * (end - start))
+    name_rows(ax, list(grids))
+    plt.show()
+
+
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
     ax.set_yticks(range(len(names)), [name.upper() for name in names])
     ax.set_ylim(len(names) - 0.4, -0.6)

@@ -225,7 +225,7 @@ def draw_tensor(ax: Axes, x: int, size: int, precision: str, fate: str) -> None:
 
 
 def influence_maps(maps: Mapping[str, Sequence[Sequence[bool]]], label: str) -> None:
-    figure, axes = plt.subplots(1, len(maps), figsize=(9, 2.9), sharey=True, squeeze=False)
+    figure, axes = plt.subplots(1, len(maps), figsize=(9, 3.3), sharey=True, squeeze=False)
     colors = ListedColormap(["#EEEEEE", NEUTRALS[1]])
     for ax, (title, moved) in zip(axes[0], maps.items(), strict=True):
         ax.pcolormesh(moved, cmap=colors, vmin=0, vmax=1, edgecolor="white", linewidth=1)
