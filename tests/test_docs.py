@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_quoted_figures_are_the_recorded_ones(name):
     page = (ROOT / name).read_text(encoding="utf-8")
     assert page == report.refreshed(page), "run: python -m helpers report"
-    altered = re.sub(r"(\| `fp8-fused` \| )", r"\g<1>9", page)
+    altered = re.sub(r"(\| `fp8-fused` \| )\d", r"\g<1>99", page)
     assert altered != page == report.refreshed(altered)
 
 

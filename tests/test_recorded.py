@@ -38,4 +38,4 @@ def test_cases_measured_again_replace_only_their_own_rows(trial):
     with pytest.raises(CourseError, match="other settings"):
         experiments.measure_again("trial", lambda cases: measure(cases, steps=6), ["b"])
     with pytest.raises(CourseError, match="recorded whole"):
-        experiments.measure_again("trial", dict.copy, ["b"])
+        experiments.measure_again("trial", lambda: {}, ["b"])
