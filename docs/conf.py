@@ -10,6 +10,8 @@ nb_execution_mode = "off"
 myst_heading_anchors = 3
 html_theme = "furo"
 html_show_copyright = False
+html_static_path = ["static"]
+html_css_files = ["site.css"]
 
 SIDEBAR = {"The course": "notebooks/*", "Look-up": "docs/*"}
 
