@@ -24,10 +24,6 @@ class Run:
         return self.val_losses[max(self.val_losses)] if self.val_losses else float("nan")
 
     @property
-    def best_val_loss(self) -> float:
-        return min(self.val_losses.values(), default=float("nan"))
-
-    @property
     def step_ms(self) -> float:
         """The median time of a step, evaluation excluded."""
         return statistics.median(self.step_times_ms or [float("nan")])
