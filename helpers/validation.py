@@ -91,14 +91,13 @@ def twin(
     if prime_on is not None:
         tokens, targets = prime_on.batch(copy.size)
         copy.prime_scales(tokens.to(copy.device), targets.to(copy.device))
-    elif copy.recipe == model.recipe:
-        sources = model.scales()
+    elif copy.recipe == model.recipe and copy.scales().keys() <= (sources := model.scales()).keys():
         for name, state in copy.scales().items():
             state.scale.copy_(sources[name].scale)
             state.history.copy_(sources[name].history)
     else:
         raise SettingError(
-            "The twin uses delayed scaling, and the model has no scales of that recipe to give it. "
+            "The twin uses delayed scaling, and the model does not have the scales that it needs. "
             "Pass prime_on=data to measure them."
         )
     return copy

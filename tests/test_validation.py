@@ -87,3 +87,12 @@ def test_a_twin_never_runs_on_unmeasured_scales(model):
     primed = twin(exact, "fp8", "emulated", prime_on=TASK)
     largest = exact.block(0).fc1.weight.abs().max().item()
     assert primed.scales()["blocks.0.fc1.weight"].scale.item() == pytest.approx(448 / largest)
+
+
+def test_a_twin_that_needs_a_scale_the_model_lacks_names_the_remedy(monkeypatch):
+    """The fused engine has one scale more than the others."""
+    model = helpers.build_model("tiny", "fp8", "emulated")
+    fewer = dict(list(model.scales().items())[1:])
+    monkeypatch.setattr(model, "scales", lambda: fewer)
+    with pytest.raises(ValueError, match="Pass prime_on=data"):
+        twin(model, "fp8", "emulated")
