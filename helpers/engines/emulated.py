@@ -38,6 +38,16 @@ class RoundedMatmuls(torch.autograd.Function):
         return dx, dw, None, None
 
 
+def rounded_linear(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, casts: nn.ModuleDict, recipe: Recipe
+) -> Tensor:
+    dtype = torch.bfloat16 if recipe.fast else torch.float32
+    learning = torch.is_grad_enabled()  # evaluation must leave the scales alone
+    with torch.autocast(rows.device.type, enabled=False):
+        out = RoundedMatmuls.apply(rows.to(dtype), weight.to(dtype), casts, learning)
+    return out if bias is None else out + bias
+
+
 class EmulatedLinear(nn.Linear):
     """`nn.Linear` with every matmul operand rounded as the recipe says (by default, FP8)."""
 
@@ -50,13 +60,8 @@ class EmulatedLinear(nn.Linear):
         self.casts = nn.ModuleDict({role: quantizer(self.recipe, role) for role in ROLES})
 
     def forward(self, input: Tensor) -> Tensor:
-        dtype = torch.bfloat16 if self.recipe.fast else torch.float32
-        rows = input.reshape(-1, self.in_features).to(dtype)
-        learning = torch.is_grad_enabled()  # evaluation must leave the scales alone
-        with torch.autocast(input.device.type, enabled=False):
-            out = RoundedMatmuls.apply(rows, self.weight.to(dtype), self.casts, learning)
-        if self.bias is not None:
-            out = out + self.bias
+        rows = input.reshape(-1, self.in_features)
+        out = rounded_linear(rows, self.weight, self.bias, self.casts, self.recipe)
         return out.view(*input.shape[:-1], self.out_features).to(input.dtype)
 
     def scales(self) -> dict[str, DelayedScale]:

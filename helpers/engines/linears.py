@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.engines.emulated import RoundedMatmuls
+from helpers.engines.emulated import rounded_linear
 from helpers.errors import SettingError
 from helpers.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
 from helpers.recipes import Recipe
@@ -99,11 +99,7 @@ class Converted(nn.Module):
                 "emulated until they return. Convert the model again to silence this.",
                 stacklevel=1,
             )
-        dtype = torch.bfloat16 if self.recipe.fast else torch.float32
-        learning = torch.is_grad_enabled()  # evaluation must leave the scales alone
-        with torch.autocast(rows.device.type, enabled=False):
-            out = RoundedMatmuls.apply(rows.to(dtype), weight.to(dtype), self.casts, learning)
-        return out if self.bias is None else out + self.bias
+        return rounded_linear(rows, weight, self.bias, self.casts, self.recipe)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
