@@ -1,7 +1,9 @@
 import pytest
 
+import helpers
 from helpers import experiments, recorded
 from helpers.errors import CourseError
+from helpers.experiments import convergence
 
 
 @pytest.fixture
@@ -39,3 +41,15 @@ def test_cases_measured_again_replace_only_their_own_rows(trial):
         experiments.measure_again("trial", lambda cases: measure(cases, steps=6), ["b"])
     with pytest.raises(CourseError, match="recorded whole"):
         experiments.measure_again("trial", lambda: {}, ["b"])
+
+
+def test_paired_runs_give_rows_like_the_recorded_ones(monkeypatch):
+    monkeypatch.setattr(convergence, "SIZE", "tiny")
+    monkeypatch.setattr(convergence, "shakespeare", lambda: helpers.reversal_task(400))
+    known = {name: {"precision": name, "engine": "emulated"} for name in ("bf16", "fp8")}
+    result = convergence.paired_runs(known, ["fp8"], steps=4, eval_every=2)
+    stored = recorded.load("convergence")
+    assert result.keys() == stored.data.keys()
+    assert [(row["case"], row["seed"]) for row in result["rows"]] == [("fp8", s) for s in range(3)]
+    for row in result["rows"]:
+        assert row.keys() == stored["rows"][0].keys() and row["val_steps"] == [2, 4]
