@@ -103,6 +103,19 @@ def convergence() -> str:
     return table(heading, map(line, curves))
 
 
+def fp4() -> str:
+    finals: dict[str, list[float]] = {}
+    for row in recorded.load("fp4")["rows"]:
+        finals.setdefault(row["case"], []).append(row["val_losses"][-1])
+
+    def line(case: str) -> list[str]:
+        gaps = [own / base - 1 for own, base in zip(finals[case], finals["bf16"], strict=True)]
+        seeds = ", ".join(f"{loss:.4f}" for loss in finals[case])
+        return [f"`{case}`", seeds, signed(statistics.mean(gaps), 2)]
+
+    return table(["Case", "Final, by seed", "Mean gap"], map(line, finals))
+
+
 def launch() -> str:
     ms = {(row["case"], row["graph"]): row["step_ms"] for row in recorded.load("launch")["rows"]}
     lines = ([f"`{c}`", f"{ms[c, False]:.1f}", f"{ms[c, True]:.1f}"] for c, graph in ms if graph)
@@ -120,10 +133,8 @@ def loss() -> str:
     return by_case(lambda row: f"{row['loss']:.2f}")
 
 
-TABLES = {
-    make.__name__: make
-    for make in (headline, hardware, speed, memory, loss, targets, profile, convergence, launch)
-}
+MAKERS = headline, hardware, speed, memory, loss, targets, profile, convergence, fp4, launch
+TABLES = {make.__name__: make for make in MAKERS}
 
 
 def refreshed(page: str) -> str:

@@ -14,7 +14,7 @@ def trial(tmp_path, monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("name", sorted({*experiments.names(), "benchmark"} - {"fp4"}))
+@pytest.mark.parametrize("name", [*experiments.names(), "benchmark"])
 def test_every_result_that_the_notebooks_show_is_from_an_h100(name):
     assert recorded.load(name).label.startswith("recorded on NVIDIA H100")
 

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from helpers.plots import COLORS
+from helpers.plots import COLORS, NEUTRALS
 
 Row = Mapping[str, Any]
 NAMES = {
@@ -131,3 +131,26 @@ def averaging(errors: Mapping[str, Sequence[float]], title: str) -> None:
     ax.set(title=title, xlabel="roundings averaged", ylabel="error (%)", ylim=(0, None))
     ax.legend()
     plt.show()
+
+
+def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
+    """Mean gaps with their intervals. Both frames have the columns "gap", "low" and "high"."""
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 2.9))
+    intervals(left, formats, "bf16")
+    left.axvline(2, color=NEUTRALS[-1], linestyle=":", label="the aim: 2%")
+    left.legend(loc="upper right")
+    intervals(right, remedies, "nvfp4")
+    figure.suptitle(title)
+    plt.show()
+
+
+def intervals(ax: Axes, frame: pd.DataFrame, baseline: str) -> None:
+    for place, (case, row) in enumerate(frame.iterrows()):
+        gap, low, high = 100 * row[["gap", "low", "high"]]
+        color = COLORS.get(str(case), COLORS["fp4"])
+        ax.errorbar(gap, place, xerr=[[gap - low], [high - gap]], fmt="o", color=color, capsize=3)
+    ax.axvline(0, color=COLORS[baseline], linewidth=0.8)
+    ax.set_yticks(range(len(frame)), [NAMES[case] for case in frame.index])
+    ax.set_title(f"Against {NAMES[baseline]}, with 95% intervals")
+    label_gaps(ax, "x")
+    ax.set_ylim(len(frame) - 0.5, -0.5)
