@@ -1,12 +1,13 @@
 # make lab         open the course in JupyterLab
 # make test        run the tests, every notebook included
 # make lint        run ruff and mypy
-# make notebooks   re-execute the course in place, headless
+# make notebooks   re-execute the course in place, headless; NOTEBOOKS=... names only some
 # make html        build a site from the stored outputs, in build/html
 # make setup       only build the environment, as each of the others does first
 
 PYTHON ?= python3
 VENV ?= .venv
+NOTEBOOKS ?= notebooks/*.ipynb
 RUN := $(VENV)/bin/python -m
 
 .PHONY: lab test lint notebooks html setup
@@ -23,7 +24,8 @@ lint: setup
 	$(RUN) mypy helpers
 
 notebooks: setup
-	$(RUN) helpers notebooks
+	$(RUN) nbconvert --to notebook --execute --inplace $(NOTEBOOKS) \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.coalesce_streams=True
 
 html: $(VENV)/.html-installed
 	$(RUN) sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/html

@@ -1,5 +1,6 @@
 """The model, training loop and measurements that the FP8 course's notebooks share."""
 
+from helpers.assessment.verdict import assess
 from helpers.conversion import convert
 from helpers.corpus import course_text
 from helpers.formats import FORMATS, round_to
@@ -14,7 +15,6 @@ from helpers.sizes import SIZES, Size, get_size
 from helpers.synthetic import held_out_prompts, reversal_task
 from helpers.text import load_text
 from helpers.training import evaluate, train
-from helpers.verdict import assess
 
 __all__ = [
     "FORMATS",

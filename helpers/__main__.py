@@ -7,13 +7,12 @@ import sys
 from helpers.errors import CourseError
 
 COMMANDS = {
-    "doctor": ("doctor", "say what this machine can run, and how to mend the rest"),
-    "install-te": ("te_install", "install Transformer Engine beside the installed torch"),
-    "train": ("train_command", "train a GPT on a text file, with checkpoints"),
+    "doctor": ("commands.doctor", "say what this machine can run, and how to mend the rest"),
+    "install-te": ("commands.install_te", "install Transformer Engine beside the installed torch"),
+    "train": ("commands.train", "train a GPT on a text file, with checkpoints"),
     "bench": ("benchmark", "time whole training steps, and read their peak memory"),
-    "notebooks": ("execute", "run the notebooks headless, and store their outputs"),
     "record": ("experiments", "measure on an FP8 GPU, and write helpers/recorded/"),
-    "report": ("report", "write the recorded results into the README and the docs"),
+    "report": ("commands.report", "write the recorded results into the README and the docs"),
 }
 
 

@@ -17,7 +17,7 @@ import torch
 
 from helpers import te_probe
 from helpers.errors import SettingError, UnavailableError, one_of
-from helpers.te_probe import ABSENT, RECIPES, Install, Trial
+from helpers.te_probe import ABSENT, TRIALS, Install, Trial
 
 FP8_CAPABILITY = (8, 9)
 NOT_TRIED = Trial(False, "not tried")
@@ -46,7 +46,7 @@ class Machine:
     te_version: str | None = None
     te: Install = ABSENT
     recipes: Mapping[str, Trial] = field(
-        default_factory=lambda: dict.fromkeys(RECIPES, NOT_TRIED), hash=False
+        default_factory=lambda: dict.fromkeys(TRIALS, NOT_TRIED), hash=False
     )
     fused: Trial = NOT_TRIED
     notes: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ class Machine:
         ]
         if self.te.status == "broken":
             rows += [("  Cause", self.te.reason), ("  Fix", self.te.fix)]
-        elif self.te.status == "absent" and self.at_least(RECIPES["bf16"][0]):
+        elif self.te.status == "absent" and self.at_least(TRIALS["bf16"][0]):
             rows += [("  Fix", self.te.fix)]
         trials = [(_TRIAL_TITLES.get(name, name), trial) for name, trial in self.recipes.items()]
         for title, trial in [*trials, ("PyTorch FP8 with Triton", self.fused)]:
@@ -118,7 +118,7 @@ def detect() -> Machine:
         gpus = [torch.cuda.current_device()] if device == "cuda" else []
         with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
             fused = too_old(capability, FP8_CAPABILITY)
-            recipes = {name: too_old(capability, needs) for name, (needs, _) in RECIPES.items()}
+            recipes = {name: too_old(capability, needs) for name, (needs, _) in TRIALS.items()}
             return Machine(
                 device=device,
                 name=device_name(device),

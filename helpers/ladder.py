@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware import FP8_CAPABILITY, NOT_TRIED, Machine, detect, too_old
 from helpers.recipes import FP4_PRECISIONS
-from helpers.te_probe import RECIPES, Trial
+from helpers.te_probe import TRIALS, Trial
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "fp8", *FP4_PRECISIONS)
 SCALINGS = ("delayed", "current", "block", "mx", "none")  # those of FP8
@@ -118,7 +118,7 @@ def _runs(machine: Machine, precision: str, engine: str, scaling: str) -> Trial:
         trial, needs = machine.fused, FP8_CAPABILITY
     else:
         recipe = _recipe(precision, scaling)
-        trial, needs = machine.recipes.get(recipe, NOT_TRIED), RECIPES[recipe][0]
+        trial, needs = machine.recipes.get(recipe, NOT_TRIED), TRIALS[recipe][0]
     return trial or Trial(False, too_old(machine.capability, needs) or trial.reason)
 
 
@@ -145,7 +145,7 @@ def _require(machine: Machine, precision: str, engine: str, scaling: str) -> Non
         return
     remedy = f"Use engine={_best_engine(machine, precision, scaling)[0]!r}, which runs here."
     # Installing TE only helps on a GPU that it can use.
-    if engine == "te" and machine.at_least(RECIPES[_recipe(precision, scaling)][0]):
+    if engine == "te" and machine.at_least(TRIALS[_recipe(precision, scaling)][0]):
         remedy += f" Or mend the installation: {machine.te.fix}" if machine.te.fix else ""
     raise UnavailableError(
         f"The {engine} engine cannot run {precision} on {machine.name}: {trial.reason}. {remedy} "

@@ -189,7 +189,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Acceptance:
     """True only for a pass, so that `assert accept(...)` refuses what it cannot vouch for."""
 
     outcome: str  # "pass", "fail", or "unsure", which more text may settle
@@ -202,7 +202,7 @@ class Verdict:
         return f"{self.outcome} ({', '.join(self.reasons)})" if self.reasons else self.outcome
 
 
-def accept(result: Score, limits: Limits) -> Verdict:
+def accept(result: Score, limits: Limits) -> Acceptance:
     """Pass if every measure is two standard errors inside its limit; fail if one is as far out."""
     margins = {
         "perplexity": (limits.rise - result.rise, result.rise_error),
@@ -211,6 +211,6 @@ def accept(result: Score, limits: Limits) -> Verdict:
     }
     failed = [n for n, (room, error) in margins.items() if room == -math.inf or room < -2 * error]
     if failed:
-        return Verdict("fail", tuple(failed))
+        return Acceptance("fail", tuple(failed))
     doubts = [name for name, (room, error) in margins.items() if not room >= 2 * error]
-    return Verdict("unsure", tuple(doubts)) if doubts else Verdict("pass")
+    return Acceptance("unsure", tuple(doubts)) if doubts else Acceptance("pass")

@@ -13,7 +13,7 @@ import torch
 INSTALL = "python -m helpers install-te"
 
 # Our name for each trial: the compute capability it needs, and TE's recipe class.
-RECIPES: dict[str, tuple[tuple[int, int], str | None]] = {
+TRIALS: dict[str, tuple[tuple[int, int], str | None]] = {
     "bf16": ((8, 0), None),
     "delayed": ((8, 9), "DelayedScaling"),
     "current": ((8, 9), "Float8CurrentScaling"),
@@ -146,7 +146,7 @@ def trial(name: str) -> Trial:
         import transformer_engine.pytorch as te
         from transformer_engine.common import recipe as recipes
 
-        recipe_class = RECIPES[name][1]
+        recipe_class = TRIALS[name][1]
         recipe = getattr(recipes, recipe_class)() if recipe_class else None
         # Values near 1 survive delayed scaling's first step, whose scale is 1.
         generator = torch.Generator().manual_seed(0)

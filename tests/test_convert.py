@@ -13,7 +13,7 @@ from helpers import Recipe, conversion
 from helpers.errors import SettingError, UnavailableError
 from helpers.hardware import Machine
 from helpers.measure import relative_error
-from helpers.te_probe import RECIPES, Trial
+from helpers.te_probe import TRIALS, Trial
 
 
 class TestEmulated(ConversionChecks):
@@ -210,7 +210,7 @@ def test_the_engine_follows_the_machine_and_where_the_model_sits(monkeypatch):
 
     monkeypatch.setattr(conversion, "device_name", str)
     bare = Machine("cuda", "H100", (9, 0), fused=Trial(True))
-    full = replace(bare, recipes=dict.fromkeys(RECIPES, Trial(True)))
+    full = replace(bare, recipes=dict.fromkeys(TRIALS, Trial(True)))
     assert engine(full, OnGpu()).engine == "te"
     assert engine(bare, OnGpu()).engine == "fused"
     assert engine(bare, OnGpu(), "block").engine == "emulated"

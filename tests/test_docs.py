@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import helpers
-from helpers import report
 from helpers.__main__ import COMMANDS
+from helpers.commands import report
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

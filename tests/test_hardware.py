@@ -7,7 +7,8 @@ import warnings
 import pytest
 import torch
 
-from helpers import doctor, hardware, te_probe
+from helpers import hardware, te_probe
+from helpers.commands import doctor
 from helpers.errors import SettingError, UnavailableError
 from helpers.te_probe import Install, Trial
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from helpers.errors import CourseError, SettingError, UnavailableError
 from helpers.hardware import Machine
 from helpers.ladder import ENGINES, PRECISIONS, SCALINGS, choose
-from helpers.te_probe import ABSENT, RECIPES, Install, Trial, diagnose
+from helpers.te_probe import ABSENT, TRIALS, Install, Trial, diagnose
 
 
 def gpu(name, capability, passed="", fused=False, te=None):
-    recipes = {key: Trial(key in passed.split(), f"no {key} here") for key in RECIPES}
+    recipes = {key: Trial(key in passed.split(), f"no {key} here") for key in TRIALS}
     te = te or (Install("working") if passed else ABSENT)
     return Machine("cuda", name, capability, te=te, recipes=recipes, fused=Trial(fused, "no fused"))
 

@@ -10,11 +10,11 @@ from torch import nn
 
 import helpers
 from helpers import Recipe, recorded
+from helpers.assessment.layer_errors import Call
+from helpers.assessment.step_cost import AMAX_PASS, Cost, Workload, estimate, trace
+from helpers.assessment.verdict import WORTHWHILE
 from helpers.errors import DivergedError, SettingError
 from helpers.experiments.conversion import predict
-from helpers.layer_errors import Call
-from helpers.step_cost import AMAX_PASS, Cost, Workload, estimate, trace
-from helpers.verdict import WORTHWHILE
 
 QUICK = {"steps": 3, "seeds": 2}
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from helpers.assessment.model_copy import default_loss
+from helpers.assessment.step_cost import Cost, estimate, time_and_peak, trace
 from helpers.conversion import convert, is_linear
 from helpers.hardware import detect
 from helpers.pretrained import quiet_transformers
-from helpers.step_cost import Cost, estimate, time_and_peak, trace
-from helpers.trial import default_loss
 
 CONTEXT = 1024
 # Each model's class in transformers, its configuration, and the sequences in a batch.

@@ -7,11 +7,11 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from helpers.layer_errors import LIMITS
+from helpers.assessment.layer_errors import LIMITS
+from helpers.assessment.step_cost import Cost
+from helpers.assessment.verdict import WORTHWHILE, Verdict
 from helpers.plots import COLORS, NEUTRALS, table
 from helpers.recorded import Result
-from helpers.step_cost import Cost
-from helpers.verdict import WORTHWHILE, Verdict
 
 LOSS = "loss (nats per token)"
 ENGINES = {"te": "TE", "fused": "native"}

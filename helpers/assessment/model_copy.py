@@ -45,7 +45,7 @@ def refuse(*_: object) -> None:
     raise SettingError("The loss ran the original model. Compute it with the model passed to it.")
 
 
-class Trial:
+class ModelCopy:
     """Holds the copy. The original is only ever read."""
 
     def __init__(self, model: nn.Module, loss: Loss, optimizer: MakeOptimizer) -> None:

@@ -12,13 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from helpers.assessment.layer_errors import layer_errors, over_limits
+from helpers.assessment.model_copy import Loss, MakeOptimizer, ModelCopy, default_loss
+from helpers.assessment.step_cost import Cost, Workload, estimate, time_and_peak, trace
 from helpers.conversion import Report, convert, is_linear
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
-from helpers.layer_errors import layer_errors, over_limits
 from helpers.memory import MIB
 from helpers.recipes import Recipe, get_recipe
-from helpers.step_cost import Cost, Workload, estimate, time_and_peak, trace
-from helpers.trial import Loss, MakeOptimizer, Trial, default_loss
 
 WORTHWHILE = 1.1  # a smaller speed-up does not pay for the risk and the upkeep
 MOST_BATCHES = 64  # taken from a longer loader
@@ -151,24 +151,24 @@ def assess(
     settings = get_recipe(recipe, "fp8")
     remedy = "It holds a second copy. Pass smaller batches, or a model with fewer layers."
     with explain_out_of_memory("assessing the model", remedy), torch.enable_grad():
-        trial = Trial(model, loss, optimizer or partial(torch.optim.AdamW, lr=lr))
+        copy = ModelCopy(model, loss, optimizer or partial(torch.optim.AdamW, lr=lr))
         options: dict[str, Any] = {"recipe": settings, "keep_head": keep_head}
         keep = [keep] if isinstance(keep, str) else list(keep)
-        _, report = convert(trial.model, "fp8", engine, keep=keep, **options)
-        with trial.seeded(0):
-            work, errors, risky = inspect_layers(trial, report, train)
-            _, report = convert(trial.model, "fp8", engine, keep=[*keep, *risky], **options)
+        _, report = convert(copy.model, "fp8", engine, keep=keep, **options)
+        with copy.seeded(0):
+            work, errors, risky = inspect_layers(copy, report, train)
+            _, report = convert(copy.model, "fp8", engine, keep=[*keep, *risky], **options)
             if not report.converted:
                 return Verdict(report, errors, risky)
             start = {}
             for name, side in sides(report).items():
-                trial.reset(*side)
-                start[name] = trial.evaluate(held_out)
+                copy.reset(*side)
+                start[name] = copy.evaluate(held_out)
             if report.engine == "emulated" or tokens_per_step:
                 cost = estimate(work, report.converted, tokens_per_step)
             else:
-                cost = measure_cost(trial, report, train[0], work.tokens)
-            runs, curves = paired_runs(trial, report, train, held_out, steps, seeds)
+                cost = measure_cost(copy, report, train[0], work.tokens)
+            runs, curves = paired_runs(copy, report, train, held_out, steps, seeds)
     return Verdict(report, errors, risky, cost, runs, curves, start, tolerance)
 
 
@@ -193,15 +193,15 @@ def checked(
 
 
 def inspect_layers(
-    trial: Trial, report: Report, batches: Sequence[Any]
+    copy: ModelCopy, report: Report, batches: Sequence[Any]
 ) -> tuple[Workload, pd.DataFrame, dict[str, str]]:
     """Watch the unconverted copy: what a step does, what FP8 would lose, and where too much."""
-    model, _ = convert(trial.model.train(), "fp32")
+    model, _ = convert(copy.model.train(), "fp32")
     linears = {name: module for name, module in model.named_modules() if is_linear(module)}
 
     def passes() -> None:
         for batch in batches[:PROBED_BATCHES]:
-            value = trial.loss(batch, mixed=False)
+            value = copy.loss(batch, mixed=False)
             if not value.isfinite():
                 raise DivergedError("The loss is not finite even without FP8. Check the batches.")
             value.backward()
@@ -210,35 +210,35 @@ def inspect_layers(
     errors = layer_errors(candidates, passes, report.recipe)
     idle = {name: "its forward never ran" for name in candidates if name not in errors.index}
     # Without dropout a CPU keeps no attention matrices, just as a GPU keeps none.
-    work = trace(model.eval(), linears, lambda: trial.loss(batches[0], mixed=False))
+    work = trace(model.eval(), linears, lambda: copy.loss(batches[0], mixed=False))
     return work, errors, over_limits(errors) | idle
 
 
 def sides(report: Report) -> dict[str, tuple[Recipe | None, dict[str, str], str]]:
-    """The arguments of `Trial.reset` for each half of a pair."""
+    """The arguments of `ModelCopy.reset` for each half of a pair."""
     return {"bf16": (None, report.left, "auto"), "fp8": (report.recipe, report.left, report.engine)}
 
 
-def measure_cost(trial: Trial, report: Report, batch: Any, tokens: int) -> Cost:
+def measure_cost(copy: ModelCopy, report: Report, batch: Any, tokens: int) -> Cost:
     results = []
     for side in sides(report).values():
-        trial.reset(*side)
-        results.append(time_and_peak(partial(trial.stepper(), batch), trial.device))
+        copy.reset(*side)
+        results.append(time_and_peak(partial(copy.stepper(), batch), copy.device))
     (bf16_ms, bf16_mib), (fp8_ms, fp8_mib) = results
-    others, source = trial.others_bytes / MIB, f"measured on {report.choice.device_name}"
+    others, source = copy.others_bytes / MIB, f"measured on {report.choice.device_name}"
     return Cost(bf16_ms, fp8_ms, bf16_mib - others, fp8_mib - others, tokens, True, source)
 
 
 def paired_runs(
-    trial: Trial, report: Report, train: list[Any], held_out: list[Any], steps: int, seeds: int
+    copy: ModelCopy, report: Report, train: list[Any], held_out: list[Any], steps: int, seeds: int
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     finals: dict[str, list[float]] = {"bf16": [], "fp8": []}
     curves = {}
     for seed in range(seeds):
         for name, side in sides(report).items():
-            trial.reset(*side)
-            curves[name, seed] = trial.train(train, steps, seed)
-            finals[name].append(trial.evaluate(held_out))
+            copy.reset(*side)
+            curves[name, seed] = copy.train(train, steps, seed)
+            finals[name].append(copy.evaluate(held_out))
             if not math.isfinite(finals["bf16"][-1]):
                 raise DivergedError(
                     "The BF16 run diverged, so there is nothing to compare FP8 with. "

@@ -23,7 +23,7 @@ import torch
 from helpers import hardware, te_probe
 from helpers.errors import SettingError, UnavailableError
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = [f"transformer-engine{part}" for part in ("", "-torch", "-cu12", "-cu13")]
 # The binding includes crt/ and nv/ headers. A CUDA toolkit has them; torch's wheels do not.
 HEADERS = {
@@ -82,7 +82,7 @@ def main(args: argparse.Namespace) -> int:
     if not re.fullmatch(r"\d+\.\d+\.\d+(\.post\d+)?", release):
         raise SettingError(f"{release!r} is not a release. Write it as {pinned_release()}.")
     capability = hardware.compute_capability(hardware.default_device())
-    usable = sys.platform == "linux" and (capability or (0, 0)) >= te_probe.RECIPES["bf16"][0]
+    usable = sys.platform == "linux" and (capability or (0, 0)) >= te_probe.TRIALS["bf16"][0]
     if not (usable or args.force):
         print(
             "Transformer Engine was not installed: it needs Linux and an NVIDIA GPU of compute "
@@ -106,7 +106,7 @@ def main(args: argparse.Namespace) -> int:
 def pinned_release() -> str:
     """The release in the `te` extra, from the checkout or else from the installed course."""
     project = ROOT / "pyproject.toml"
-    if project.exists():
+    if (ROOT / "notebooks").is_dir():  # other packages leave a pyproject.toml in site-packages
         lines = tomllib.loads(project.read_text("utf-8"))["project"]["optional-dependencies"]["te"]
     else:
         lines = metadata.requires("fp8-course") or []

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from helpers import recorded
+from helpers.assessment.layer_errors import Call, on_each_call
 from helpers.errors import UnavailableError
-from helpers.layer_errors import Call, on_each_call
 from helpers.measure import saved_tensors, time_ms
 from helpers.memory import MIB
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import te_install
+from helpers.commands import install_te
 from helpers.errors import SettingError, UnavailableError
 
 
 def command(*words):
     parser = argparse.ArgumentParser()
-    te_install.add_arguments(parser)
-    return te_install.main(parser.parse_args(words))
+    install_te.add_arguments(parser)
+    return install_te.main(parser.parse_args(words))
 
 
 @pytest.fixture
@@ -29,20 +29,20 @@ def steps(monkeypatch):
             folder.mkdir()
             (folder / "transformer_engine_cu.whl").touch()
 
-    monkeypatch.setattr(te_install.sys, "platform", "linux")
-    monkeypatch.setattr(te_install.hardware, "compute_capability", lambda device: (8, 0))
-    monkeypatch.setattr(te_install.hardware, "package_version", lambda name: None)
-    monkeypatch.setattr(te_install, "check_prerequisites", lambda: (13, 0))
-    monkeypatch.setattr(te_install, "compile_jobs", lambda: 2)
-    monkeypatch.setattr(te_install, "_check_core_loads", lambda wheel, folder: None)
-    monkeypatch.setattr(te_install, "import_problem", lambda: None)
-    monkeypatch.setattr(te_install, "_pip", pip)
+    monkeypatch.setattr(install_te.sys, "platform", "linux")
+    monkeypatch.setattr(install_te.hardware, "compute_capability", lambda device: (8, 0))
+    monkeypatch.setattr(install_te.hardware, "package_version", lambda name: None)
+    monkeypatch.setattr(install_te, "check_prerequisites", lambda: (13, 0))
+    monkeypatch.setattr(install_te, "compile_jobs", lambda: 2)
+    monkeypatch.setattr(install_te, "_check_core_loads", lambda wheel, folder: None)
+    monkeypatch.setattr(install_te, "import_problem", lambda: None)
+    monkeypatch.setattr(install_te, "_pip", pip)
     return seen
 
 
 @pytest.mark.parametrize("capability", [None, (7, 5)])
 def test_without_a_suitable_gpu_only_force_installs(steps, monkeypatch, capsys, capability):
-    monkeypatch.setattr(te_install.hardware, "compute_capability", lambda device: capability)
+    monkeypatch.setattr(install_te.hardware, "compute_capability", lambda device: capability)
     assert (command(), steps) == (0, [])
     assert "--force" in capsys.readouterr().out
     assert command("--force") == 0
@@ -53,10 +53,10 @@ def test_without_a_suitable_gpu_only_force_installs(steps, monkeypatch, capsys, 
     ("cuda", "headers"), [((12, 8), "-cu12>=12,<12.9"), ((13, 0), "crt>=13,<13.1")]
 )
 def test_packages_follow_torchs_cuda_and_torch_stays(steps, monkeypatch, capsys, cuda, headers):
-    monkeypatch.setattr(te_install, "check_prerequisites", lambda: cuda)
+    monkeypatch.setattr(install_te, "check_prerequisites", lambda: cuda)
     assert command() == 0
     lines = [line for line, _ in steps]
-    assert f"transformer-engine-cu{cuda[0]}=={te_install.pinned_release()}" in lines[0]
+    assert f"transformer-engine-cu{cuda[0]}=={install_te.pinned_release()}" in lines[0]
     assert any(headers in line for line in lines)
     assert all(
         "--no-deps" in line or "torch==" in line for line in lines if line.startswith("inst")
@@ -68,7 +68,7 @@ def test_packages_follow_torchs_cuda_and_torch_stays(steps, monkeypatch, capsys,
 
 
 def test_a_working_install_is_kept_unless_another_release_is_named(steps, monkeypatch):
-    monkeypatch.setattr(te_install.hardware, "package_version", lambda name: "2.19.0")
+    monkeypatch.setattr(install_te.hardware, "package_version", lambda name: "2.19.0")
     assert (command(), steps) == (0, [])
     assert command("--release", "2.18.0") == 0
     assert "transformer-engine==2.18.0" in steps[0][0]
@@ -78,14 +78,14 @@ def test_a_failed_compile_removes_nothing(steps, monkeypatch, capsys):
     def fail(headers, jobs):
         raise UnavailableError("The compiler failed.")
 
-    monkeypatch.setattr(te_install, "build_environment", fail)
+    monkeypatch.setattr(install_te, "build_environment", fail)
     assert command() == 1
     assert not any(line.startswith("uninstall") for line, _ in steps)
     assert "course still runs" in capsys.readouterr().err
 
 
 def test_an_install_that_does_not_load_is_a_failure(steps, monkeypatch, capsys):
-    monkeypatch.setattr(te_install, "import_problem", lambda: "a library is missing")
+    monkeypatch.setattr(install_te, "import_problem", lambda: "a library is missing")
     assert command() == 1
     assert "a library is missing" in capsys.readouterr().err
 
@@ -100,11 +100,11 @@ def test_a_bad_release_is_refused():
     [("win32", "13.0", "WSL"), ("linux", None, "CUDA 12 or 13"), ("linux", "13.0", "g[+][+]")],
 )
 def test_a_missing_prerequisite_is_named_at_once(monkeypatch, platform, cuda, remedy):
-    monkeypatch.setattr(te_install.sys, "platform", platform)
+    monkeypatch.setattr(install_te.sys, "platform", platform)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UnavailableError, match=remedy):
-        te_install.check_prerequisites()
+        install_te.check_prerequisites()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_failed_step_quotes_the_error_gives_a_fix_and_keeps_its_log(
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(UnavailableError) as caught:
-        te_install._run("A step", "-c", f"print('noise\\n' * 50); raise SystemExit({line!r})")
+        install_te._run("A step", "-c", f"print('noise\\n' * 50); raise SystemExit({line!r})")
     (log,) = Path(tmp_path).iterdir()
     assert all(part in str(caught.value) for part in (line, fix, str(log)))
     assert log.read_text().count("noise") == 50

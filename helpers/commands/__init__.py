@@ -1,0 +1,1 @@
+"""The commands of `python -m helpers`. `bench` and `record` stand with what they measure."""
