@@ -20,7 +20,7 @@ from helpers.engines.plain import Block, Linear
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware import detect, device_name
 from helpers.ladder import ENGINES, PRECISIONS, Choice, choose
-from helpers.recipes import Recipe, get_recipe
+from helpers.recipes import Recipe, check_precision, get_recipe
 
 HEAD_NAMES = ("lm_head", "head", "classifier", "score", "qa_outputs")
 STACKS = (nn.ModuleList, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
@@ -145,8 +145,7 @@ def plan(
             why = "No FP8 kernel runs where the model sits. precision='fp8' would emulate one."
             return Choice(*place, precision, "torch", why), get_recipe(None, precision)
     settings = get_recipe("current" if recipe is None and precision == "fp8" else recipe, precision)
-    if settings.precision != precision and precision not in ("fp32", "bf16", "fp16"):
-        raise SettingError(f"The recipe is not {precision}. Use precision={settings.precision!r}.")
+    check_precision(settings, precision)
     scaling = "current" if settings.scaling == "nvfp4" else settings.scaling
 
     obstacle = ""

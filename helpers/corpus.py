@@ -15,6 +15,10 @@ SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 NAME = "Tiny Shakespeare"
 
 
+def offline() -> bool:
+    return os.environ.get("FP8_COURSE_OFFLINE", "0") not in ("", "0")
+
+
 def is_shakespeare(content: bytes) -> bool:
     return hashlib.sha256(content).hexdigest() == SHA256
 
@@ -49,7 +53,7 @@ def course_text() -> Data:
 
 
 def download() -> bytes:
-    if os.environ.get("FP8_COURSE_OFFLINE", "0") not in ("", "0"):
+    if offline():
         raise OSError("FP8_COURSE_OFFLINE is set")
     with urllib.request.urlopen(URL, timeout=15) as response:
         content: bytes = response.read()

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from helpers.engines.emulated import EmulatedLinear
 from helpers.errors import SettingError
-from helpers.model import private_random_state
 from helpers.quantizers import DelayedQuantizer, Quantizer
+from helpers.randomness import private_random_state
 from helpers.run import Run
 from helpers.scaling import amax
 
@@ -85,7 +85,7 @@ def cast_losses(model: nn.Module, loss: Callable[[], Tensor]) -> pd.DataFrame:
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     try:
-        with private_random_state(next(model.parameters()).device.type), torch.enable_grad():
+        with private_random_state(next(model.parameters()).device), torch.enable_grad():
             value = loss()
             if value.requires_grad and weights:  # a frozen model has no gradients to cast
                 torch.autograd.grad(value, weights, allow_unused=True)

@@ -17,6 +17,7 @@ import torch
 
 from helpers import te_probe
 from helpers.errors import SettingError, UnavailableError, one_of
+from helpers.randomness import private_random_state
 from helpers.te_probe import ABSENT, TRIALS, Install, Trial
 
 FP8_CAPABILITY = (8, 9)
@@ -115,8 +116,7 @@ def detect() -> Machine:
         capability = compute_capability(device)
         te = te_probe.load()
         # The trials need gradients and draw random numbers, whatever the caller was doing.
-        gpus = [torch.cuda.current_device()] if device == "cuda" else []
-        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+        with private_random_state(device), torch.inference_mode(False), torch.enable_grad():
             fused = too_old(capability, FP8_CAPABILITY)
             recipes = {name: too_old(capability, needs) for name, (needs, _) in TRIALS.items()}
             return Machine(

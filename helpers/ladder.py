@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware import FP8_CAPABILITY, NOT_TRIED, Machine, detect, too_old
-from helpers.recipes import FP4_PRECISIONS
+from helpers.recipes import FP4_PRECISIONS, PLAIN_PRECISIONS
 from helpers.te_probe import TRIALS, Trial
 
-PRECISIONS = ("auto", "fp32", "bf16", "fp16", "fp8", *FP4_PRECISIONS)
+PRECISIONS = ("auto", *PLAIN_PRECISIONS, "fp8", *FP4_PRECISIONS)
 SCALINGS = ("delayed", "current", "block", "mx", "none")  # those of FP8
 # The precisions that each engine computes.
 ENGINES = {
-    "torch": ("fp32", "bf16", "fp16"),
+    "torch": PLAIN_PRECISIONS,
     "emulated": ("bf16", "fp16", "fp8", *FP4_PRECISIONS),
     "te": ("bf16", "fp8", "nvfp4"),
     "fused": ("fp8",),

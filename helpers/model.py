@@ -12,7 +12,8 @@ from helpers.engines import block_class
 from helpers.engines.plain import Block, LayerNorm
 from helpers.errors import SettingError, at_least, explain_out_of_memory, one_of
 from helpers.ladder import PRECISIONS, Choice, choose
-from helpers.recipes import Recipe, get_recipe
+from helpers.randomness import private_random_state
+from helpers.recipes import PLAIN_PRECISIONS, Recipe, check_precision, get_recipe
 from helpers.scaling import DelayedScale
 from helpers.sizes import VOCABULARY, Size, get_size
 
@@ -115,14 +116,6 @@ class GPT(nn.Module):
             self.train(was_training)
 
 
-@contextmanager
-def private_random_state(device: str) -> Iterator[None]:
-    """Random draws made inside leave the caller's sequence as it was."""
-    devices = [torch.cuda.current_device()] if device == "cuda" else []
-    with torch.random.fork_rng(devices):
-        yield
-
-
 def build_model(
     size: str | Size = "tiny",
     precision: str = "fp8",
@@ -141,15 +134,11 @@ def build_model(
 
 def choose_for(precision: str, engine: str, recipe: str | Recipe | None) -> Choice:
     """The ladder's choice, allowing for recipes that only emulation can follow."""
-    if recipe is None or precision in ("fp32", "bf16", "fp16"):
+    if recipe is None or precision in PLAIN_PRECISIONS:
         return choose(precision, engine)
     recipe = get_recipe(recipe, precision)
     precision = recipe.precision if precision == "auto" else precision
-    if one_of("precision", precision, PRECISIONS) != recipe.precision:
-        raise SettingError(
-            f"The recipe is for {recipe.precision}, not {precision}. "
-            f"Use precision={recipe.precision!r}."
-        )
+    check_precision(recipe, one_of("precision", precision, PRECISIONS))
     if not recipe.needs_emulation:
         if precision == "nvfp4":
             return choose(precision, engine)

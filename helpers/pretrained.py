@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.corpus import course_text
+from helpers.corpus import course_text, offline
 from helpers.data import Data
 from helpers.errors import SettingError, UnavailableError, at_least
-from helpers.model import GPT, private_random_state
+from helpers.model import GPT
+from helpers.randomness import private_random_state
 from helpers.sizes import VOCABULARY, get_size
 from helpers.training import train
 
@@ -104,17 +105,16 @@ def load(data: Data | None = None) -> Pretrained:
     if not isinstance(data, Data | None):
         raise SettingError(f"data is a {type(data).__name__}. Pass helpers.load_text(path).")
     data = data or course_text()
-    offline = os.environ.get("FP8_COURSE_OFFLINE", "0") not in ("", "0")
     if os.environ.get("FP8_COURSE_PROFILE") == "quick":
         why = "FP8_COURSE_PROFILE is quick"
     else:
         try:
-            return gpt2(data, offline)
+            return gpt2(data)
         except UnavailableError:
             raise
         except Exception as error:  # the hub, its HTTP client and a torn file each have their own
             why = f"the download failed with {type(error).__name__}; check the network and the disk"
-            why = "it is not cached, and FP8_COURSE_OFFLINE is set" if offline else why
+            why = "it is not cached, and FP8_COURSE_OFFLINE is set" if offline() else why
     print(
         f"GPT-2 was not loaded ({why}).\n"
         f"The course's own GPT stands in, trained for {STAND_IN_STEPS} steps. "
@@ -123,9 +123,9 @@ def load(data: Data | None = None) -> Pretrained:
     return stand_in(data)
 
 
-def gpt2(data: Data, offline: bool) -> Pretrained:
+def gpt2(data: Data) -> Pretrained:
     with quiet_transformers() as transformers:
-        source = cached_folder() if offline else REPOSITORY
+        source = cached_folder() if offline() else REPOSITORY
         model, tokenizer = (
             kind.from_pretrained(source)
             for kind in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer)

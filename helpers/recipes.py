@@ -7,12 +7,14 @@ from helpers.errors import SettingError, at_least, one_of
 from helpers.formats import FORMATS
 
 SCALINGS = ("delayed", "current", "block", "mx", "nvfp4", "none")
+PLAIN_PRECISIONS = ("fp32", "bf16", "fp16")  # these need no recipe
 FP4_PRECISIONS = ("nvfp4", "mxfp4", "fp4")  # "fp4" is E2M1 under any other scaling
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The default is Transformer Engine's `DelayedScaling` with `Format.HYBRID`.
+    """The default is TE's `DelayedScaling` with `Format.HYBRID`, but primed, and with a history of
+    16 steps where TE's has 1,024.
 
     scaling: "delayed" takes each tensor's scale from its last `history` steps; "current" from the
         tensor itself; "block" gives a power-of-two scale to every 1 x 128 values (128 x 128 in
@@ -110,7 +112,7 @@ RECIPES = {
 
 def get_recipe(recipe: str | Recipe | None, precision: str) -> Recipe:
     """The recipe that was asked for, or the precision's own."""
-    if precision in ("fp32", "bf16", "fp16"):
+    if precision in PLAIN_PRECISIONS:
         plain = Recipe("none", precision, precision)
         if recipe not in (None, plain):
             raise SettingError(f"{precision} takes no recipe. Drop it, or use precision='fp8'.")
@@ -121,3 +123,12 @@ def get_recipe(recipe: str | Recipe | None, precision: str) -> Recipe:
         raise SettingError("fp4 names no scaling. Use precision='nvfp4', or recipe='naive-fp4'.")
     default = precision if precision in FP4_PRECISIONS else "delayed"
     return RECIPES[one_of("recipe", default if recipe is None else recipe, RECIPES)]
+
+
+def check_precision(recipe: Recipe, precision: str) -> None:
+    """Refuse a recipe whose results would be labelled with another precision."""
+    if precision not in (recipe.precision, *PLAIN_PRECISIONS):
+        raise SettingError(
+            f"The recipe is for {recipe.precision}, not {precision}. "
+            f"Use precision={recipe.precision!r}."
+        )

@@ -13,9 +13,10 @@ from helpers.checkpoint import Checkpoint, Settings
 from helpers.data import Data
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
 from helpers.interrupt import DeferredInterrupt
-from helpers.model import GPT, build_model, private_random_state
+from helpers.model import GPT, build_model
 from helpers.optimizers import learning_rate
 from helpers.progress import progress_bar
+from helpers.randomness import private_random_state
 from helpers.recipes import Recipe
 from helpers.run import Run
 from helpers.saving import Store

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from helpers.conversion import Report, convert
 from helpers.errors import SettingError
 from helpers.hardware import detect
+from helpers.randomness import private_random_state
 from helpers.recipes import Recipe
 
 Loss = Callable[[Any, Any], Tensor]
@@ -115,10 +116,9 @@ class ModelCopy:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Fixed random draws, which leave the caller's sequence as it was."""
-        gpus = [] if self.device.type == "cpu" else [self.device]
-        with torch.random.fork_rng(gpus, device_type=self.device.type if gpus else "cuda"):
+        with private_random_state(self.device):
             torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                state = torch.Generator(gpu).manual_seed(seed).get_state()
-                torch.get_device_module(gpu).set_rng_state(state, gpu)
+            if self.device.type != "cpu":
+                state = torch.Generator(self.device).manual_seed(seed).get_state()
+                torch.get_device_module(self.device).set_rng_state(state, self.device)
             yield

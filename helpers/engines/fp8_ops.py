@@ -9,6 +9,7 @@ from torch import Tensor
 
 from helpers.engines import kernels
 
+DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
 TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from helpers.engines import fp8_ops as ops
-from helpers.engines.fp8_ops import Fp8, Norm, Slot
+from helpers.engines.fp8_ops import DTYPES, Fp8, Norm, Slot
 from helpers.engines.plain import LINEARS, Block
 from helpers.quantizers import ROLES
 from helpers.recipes import Recipe
@@ -20,7 +20,6 @@ from helpers.scaling import DelayedScale
 from helpers.sizes import Size
 
 TENSORS = [*(f"{linear}.{role}" for linear in LINEARS for role in ROLES), "gelu.input"]
-DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 Slots = dict[str, Slot]
 
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from helpers.engines import fp8_ops as ops
+from helpers.engines.fp8_ops import DTYPES
 from helpers.recipes import Recipe
-
-DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 def cast(x: Tensor, fmt: str) -> tuple[ops.Fp8, ops.Fp8]:

@@ -1,6 +1,6 @@
 """Figures and tables for notebook 05. Runs are rows, laid out as in the recorded results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,18 +18,6 @@ from helpers.run import Run
 Row = Mapping[str, Any]
 LOSS = "loss (nats per byte)"
 STYLES = {"bf16": "-", "fp8": "--"}  # the curves overlap, so one must show through the other
-
-
-def row_of(run: Run) -> dict[str, Any]:
-    return {
-        "precision": run.precision,
-        "engine": run.engine,
-        "seed": run.seed,
-        "val_steps": list(run.val_losses),
-        "val_losses": list(run.val_losses.values()),
-        "step_ms": run.step_ms,
-        "peak_mib": run.peak_mib,
-    }
 
 
 def task_curve(losses: Sequence[float], levels: Mapping[str, float], label: str) -> None:
@@ -129,9 +117,11 @@ def cast_maps(cases: Mapping[str, pd.DataFrame], title: str) -> None:
     plt.show()
 
 
-def cost_table(rows: Sequence[Row], caption: str) -> None:
+def cost_table(runs: Iterable[Run], caption: str) -> None:
     """The median over seeds of the step time and the peak memory."""
-    frame = pd.DataFrame(rows).astype({"peak_mib": float})
+    columns = ["precision", "engine", "step_ms", "peak_mib"]
+    frame = pd.DataFrame([{name: getattr(run, name) for name in columns} for run in runs])
+    frame = frame.astype({"peak_mib": float})
     costs = frame.groupby(["precision", "engine"], as_index=False)[["step_ms", "peak_mib"]].median()
     shown = costs.rename(columns={"step_ms": "step (ms)", "peak_mib": "peak GPU memory (MiB)"})
     table(shown, caption, {"step (ms)": "{:.1f}", "peak GPU memory (MiB)": "{:,.0f}"})

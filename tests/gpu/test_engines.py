@@ -115,13 +115,12 @@ class TestFused:
     @pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
     def test_casts_equal_round_to_and_saturate(self, fmt, dtype):
         from helpers.engines import fp8_ops
-        from helpers.engines.fused import DTYPES
 
         torch.manual_seed(0)
         x = torch.randn(203, 80, device="cuda") * torch.logspace(-7, 6, 80, device="cuda")
         x = x.to(dtype)
         amax, inverse_scale = torch.zeros((), device="cuda"), torch.tensor(0.25, device="cuda")
-        slot = fp8_ops.Slot(DTYPES[fmt], inverse_scale, amax)
+        slot = fp8_ops.Slot(fp8_ops.DTYPES[fmt], inverse_scale, amax)
         rows, columns = fp8_ops.cast_gradient([x], slot)
         assert torch.equal(rows.data.float(), helpers.round_to(4 * x, fmt))
         assert torch.equal(columns.data.float()[:, :203], rows.data.float().T)
