@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from helpers.hardware import detect
+
 
 def in_fp32(quantize: Callable[..., Tensor], blocks: Tensor, *settings: Any) -> Tensor:
     return quantize(blocks.float(), *settings).to(blocks.dtype)
@@ -22,6 +24,8 @@ def compiled_in_fp32() -> Callable[..., Tensor]:
 
 def run_compiled(quantize: Callable[..., Tensor], blocks: Tensor, *settings: Any) -> Tensor:
     """`quantize(blocks, *settings)`, computed in FP32 and stored in the dtype of `blocks`."""
+    if blocks.is_cuda and not detect().at_least((8, 0)):  # Inductor refuses BF16 there
+        return in_fp32(quantize, blocks, *settings)
     # Every new shape costs seconds of compiling. Blocks within a row can go in one long list,
     # whatever the matrix's width, and one kernel serves any length of the first dimension.
     _, rows, _, columns = blocks.shape

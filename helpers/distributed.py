@@ -45,7 +45,7 @@ def process_group() -> Iterator[None]:
             raise UnavailableError(f"Each rank needs its own GPU. Use --nproc-per-node {count}.")
         torch.cuda.set_device(index)
     detect()  # now, because TE's trials would wait for each other once there is a group
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" and dist.is_nccl_available() else "gloo")
     try:
         yield
     finally:

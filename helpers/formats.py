@@ -115,7 +115,10 @@ def grid_step(x: Tensor, fmt: Format) -> Tensor:
         power = (x.view(torch.int64) & 0x7FF0_0000_0000_0000).view(torch.float64)
     else:
         power = (x.view(torch.int32) & 0x7F80_0000).view(torch.float32)
-    return power.clamp_(fmt.min_normal, 2.0**fmt.max_exponent).mul_(fmt.epsilon)
+    step = power.clamp_(fmt.min_normal, 2.0**fmt.max_exponent).mul_(fmt.epsilon)
+    # BF16's gap at zero is an FP32 subnormal. Apple's GPUs flush those, and 0 / 0 would be NaN.
+    tiny = torch.finfo(step.dtype).tiny
+    return step.masked_fill_(step == 0, tiny) if fmt.min_subnormal < tiny else step
 
 
 def snap_(x: Tensor, fmt: Format) -> Tensor:

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 import textwrap
 import warnings
 from collections.abc import Mapping
@@ -140,18 +141,25 @@ def detect() -> Machine:
 
 def default_device() -> str:
     """The best device that PyTorch sees, or the one that FP8_COURSE_DEVICE names."""
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    available = [name for name, found in present.items() if found] + ["cpu"]
     asked = os.environ.get("FP8_COURSE_DEVICE")
+    cuda = asked != "cpu" and torch.cuda.is_available() and not _older_than_this_torch()
+    present = {"cuda": cuda, "mps": torch.backends.mps.is_available()}
+    available = [name for name, found in present.items() if found] + ["cpu"]
     if not asked:
         return available[0]
     one_of("FP8_COURSE_DEVICE", asked, ("cuda", "mps", "cpu"))
     if asked not in available:
         raise UnavailableError(
-            f"FP8_COURSE_DEVICE={asked}, but PyTorch sees no such device. "
+            f"FP8_COURSE_DEVICE={asked}, but PyTorch can use no such device. "
             f"Unset it, or set it to {' or '.join(available)}."
         )
     return asked
+
+
+def _older_than_this_torch() -> bool:
+    """PyTorch lists a GPU that it has no kernels for: a V100, say, under a CUDA 13 build."""
+    built_for = [int(n) for n in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    return bool(built_for) and torch.cuda.get_device_capability() < divmod(min(built_for), 10)
 
 
 def compute_capability(device: str) -> tuple[int, int] | None:
@@ -246,21 +254,27 @@ def _try_fused() -> Trial:
     """The fused engine needs PyTorch's FP8 matmul, and Triton, which compiles a C launcher."""
     if importlib.util.find_spec("triton") is None:
         return Trial(False, "Triton is not installed (it comes with torch's Linux CUDA builds)")
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return Trial(False, "Triton needs a C compiler: install gcc")
     try:
-        a, b = torch.randn(2, 64, 64, device="cpu").to(torch.float8_e4m3fn)
-        one = torch.ones((), dtype=torch.float32, device="cuda")
-        result = torch._scaled_mm(a.cuda(), b.cuda().T, one, one, out_dtype=torch.bfloat16)
-        return te_probe.judge([result], [a.float() @ b.float().T])
-    except RuntimeError as error:
-        return Trial(False, f"the trial failed ({te_probe.summarize(error)})")
+        from helpers.engines.native_linear import trial
+
+        return trial()
+    except Exception as error:
+        why = f"the trial failed ({te_probe.summarize(error)})"
+        if isinstance(error, subprocess.CalledProcessError) or "C compiler" in str(error):
+            why = "Triton cannot compile its launcher: apt install gcc python3-dev"
+        return Trial(False, why)
 
 
 def _notes(device: str, capability: tuple[int, int] | None) -> tuple[str, ...]:
     notes = []
     if os.environ.get("FP8_COURSE_DEVICE"):
         notes.append(f"FP8_COURSE_DEVICE chose the {device} device.")
+    elif device == "cpu" and torch.cuda.is_available():
+        notes.append(
+            "This build of torch has no kernels for a GPU of compute capability "
+            f"{_dotted(torch.cuda.get_device_capability())}, so the CPU is used. "
+            "To use the GPU, install a build for an older CUDA."
+        )
     elif device == "cpu" and shutil.which("nvidia-smi"):
         notes.append(
             "An NVIDIA driver is installed, but PyTorch sees no GPU. If nvidia-smi lists one, "

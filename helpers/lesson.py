@@ -24,6 +24,8 @@ def start() -> Machine:
     if not machine.has_te_fp8 and machine.has_fp8:
         fp8 = "in hardware, without Transformer Engine"
     print(f"Running on {machine.name} with torch {torch.__version__}. FP8 here is {fp8}.")
+    for note in machine.notes:
+        print(note)
     if machine.capability and machine.capability >= (8, 0) and not machine.has_te:
         print("This GPU can use Transformer Engine. To add it: python -m helpers install-te")
     return machine

@@ -25,7 +25,8 @@ def make_optimizer(model: nn.Module, kind: str, lr: float) -> torch.optim.Optimi
     on_gpu = device.type == "cuda"
     if kind == "adamw":
         rate = torch.tensor(lr, device=device) if on_gpu else lr
-        return torch.optim.AdamW(groups, rate, BETAS, fused=True, capturable=on_gpu)
+        fused = device.type != "mps"  # there it ignores GradScaler: pytorch/pytorch#186360
+        return torch.optim.AdamW(groups, rate, BETAS, fused=fused, capturable=on_gpu)
     if not on_gpu:
         raise UnavailableError("The 8-bit optimizer needs a CUDA GPU. Use optimizer='adamw'.")
     return eight_bit_adamw(groups, lr, device)

@@ -33,8 +33,8 @@ class Recipe:
     bf16_share: the share of a GPT's blocks, counted from the last, that stay in BF16. It is
         rounded to whole blocks: 0.15 is one of 6, and none of 2.
 
-    fast: emulate several times faster on a GPU. Quantizers are compiled, and activations and
-        rounded operands are held in BF16, not FP32, which moves each by up to 0.4%.
+    fast: emulate several times faster on a GPU with BF16. Quantizers are compiled, and activations
+        and rounded operands are held in BF16, not FP32, which moves each by up to 0.4%.
     """
 
     scaling: str = "delayed"

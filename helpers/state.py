@@ -28,7 +28,7 @@ def optimizer_tensors(step: TrainStep) -> dict[str, Tensor]:
     for name, weight in step.model.named_parameters():
         state = step.optimizer.state[weight]
         if not state:  # AdamW would make these during its first step
-            state["step"] = torch.zeros((), device=weight.device)
+            state["step"] = torch.zeros((), device=weight.device if weight.is_cuda else "cpu")
             state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
         for key, value in state.items():
             if hasattr(value, "codes"):  # torchao's 8-bit tensor wraps three plain ones

@@ -39,7 +39,9 @@ class TrainStep:
             model.device.type, enabled=model.choice.precision == "fp16"
         )
         self.loss: Callable[[Tensor, Tensor], Tensor] = model.loss  # or a compiled version of it
-        self.wants_graph = graph and model.device.type == "cuda"
+        # Unless the optimizer is fused, GradScaler asks the GPU whether to step, as no graph can.
+        asks = self.scaler.is_enabled() and optimizer != "adamw"
+        self.wants_graph = graph and model.device.type == "cuda" and not asks
         self.graph: torch.cuda.CUDAGraph | None = None
         self.calls = 0
 

@@ -183,3 +183,16 @@ def test_decode_refuses_what_is_no_code(code):
 def test_encode_refuses_nan():
     with pytest.raises(SettingError, match="Give a number"):
         FORMATS["e4m3"].encode(math.nan)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_device_that_flushes_subnormals_rounds_as_any_other(name):
+    x = torch.tensor([0.0, -0.0, 2.0**-125, 0.3, -17.0])
+    expected = round_to(x, name), round_to(x, name, saturate=False)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush subnormals")
+    try:
+        found = round_to(x, name), round_to(x, name, saturate=False)
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

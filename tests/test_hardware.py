@@ -1,13 +1,15 @@
 """Detection, the report, and the diagnosis of each kind of broken Transformer Engine."""
 
 import argparse
+import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from helpers import hardware, te_probe
+from helpers import hardware, lesson, te_probe
 from helpers.commands import doctor
 from helpers.errors import SettingError, UnavailableError
 from helpers.te_probe import Install, Trial
@@ -56,6 +58,7 @@ def fake_h100(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: None)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_100"])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
     monkeypatch.setattr(hardware, "_memory_gib", lambda device: 79.2)
@@ -113,6 +116,27 @@ def test_a_bad_override_is_refused(fake_h100, monkeypatch, name, value, error):
     monkeypatch.setenv(name, value)
     with pytest.raises(error, match=name):
         detect_afresh()
+
+
+@pytest.mark.parametrize(("capability", "device"), [((7, 0), "cpu"), ((7, 5), "cuda")])
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(
+    fake_h100, monkeypatch, capsys, capability, device
+):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(lesson, "detect", detect_afresh)
+    assert lesson.start().device == device
+    assert ("a build for an older CUDA" in capsys.readouterr().out) == (device == "cpu")
+
+
+def test_a_fused_trial_that_cannot_compile_says_what_to_install(monkeypatch):
+    def trial():
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    monkeypatch.setattr(hardware.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setitem(sys.modules, "helpers.engines.native_linear", SimpleNamespace(trial=trial))
+    outcome = hardware._try_fused()
+    assert not outcome and "python3-dev" in outcome.reason
 
 
 def test_an_amd_gpu_gets_no_nvidia_rung(fake_h100, monkeypatch):

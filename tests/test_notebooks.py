@@ -45,7 +45,15 @@ def nbval(notebook, folder):
 
 
 def test_the_course_is_here():
-    assert len(NOTEBOOKS) >= 6
+    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(1, 11))
+
+
+@each_notebook
+def test_ends_with_links_to_its_neighbours(path):
+    place = NOTEBOOKS.index(path)
+    last_line = prose(path).splitlines()[-1]
+    for neighbour in {*NOTEBOOKS[max(place - 1, 0) : place + 2]} - {path}:
+        assert f"]({neighbour.name})" in last_line
 
 
 @each_notebook
@@ -89,8 +97,8 @@ def test_is_a_lesson(path):
 def test_is_plain_python_with_no_way_around_nbval(path):
     for cell in cells(path, "code"):
         ast.parse(cell.source)  # refuses magics: nbval has passed a failing cell that had one
-        assert "NBVAL_" not in cell.source
-        assert not {"nbval-skip", "raises-exception"} & set(cell.metadata.get("tags", []))
+        assert not re.search("NBVAL_|PYTEST_VALIDATE", cell.source)
+        assert set(cell.metadata.get("tags", [])) <= {CHECKED}
 
 
 @each_notebook

@@ -8,6 +8,7 @@ from torch import Tensor
 from helpers.engines import fp8_ops as ops
 from helpers.engines.fp8_ops import DTYPES
 from helpers.recipes import Recipe
+from helpers.te_probe import Trial, judge
 
 
 def cast(x: Tensor, fmt: str) -> tuple[ops.Fp8, ops.Fp8]:
@@ -42,3 +43,15 @@ def linear(
     with torch.autocast("cuda", enabled=False):
         out = Fp8Matmuls.apply(x, weight, recipe, dtype)
     return out if bias is None else out + bias.to(dtype)
+
+
+def trial() -> Trial:
+    """Run Triton's casts, and every kind of FP8 matmul that the fused engine needs."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight, grad = torch.randn(3, 64, 64, generator=generator, device="cpu").float()
+    inputs, weights = (part.cuda().requires_grad_() for part in (x.bfloat16(), weight))
+    y = linear(inputs, weights, None, Recipe("current"), torch.bfloat16)
+    grads = torch.autograd.grad(y, (inputs, weights), grad.to(y))
+    slot = ops.Slot(DTYPES["e4m3"], weights.new_ones(()), None)
+    y8 = ops.matmul_to_fp8(cast(inputs, "e4m3")[0], cast(weights, "e4m3")[0], slot)
+    return judge([y, y8.data, *grads], [x @ weight.T, x @ weight.T, grad @ weight, grad.T @ x])

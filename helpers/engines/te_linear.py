@@ -21,6 +21,9 @@ def shell(shape: torch.Size, bias: bool, recipe: Recipe, device: torch.device) -
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
 ) -> Tensor:
+    if recipe.hadamard and {x.dtype, dtype} != {torch.bfloat16}:
+        with torch.autocast("cuda", torch.bfloat16):  # TE rotates BF16 inputs and gradients only
+            return linear(x.bfloat16(), weight, bias, recipe, torch.bfloat16).to(dtype)
     # cuBLAS adds only a 16-bit bias, and TE would round an FP32 one to fit.
     inside = {} if bias is None or dtype == torch.float32 else {"bias": bias}
     layer, settings = shell(weight.shape, bool(inside), recipe, x.device)

@@ -29,6 +29,7 @@ CASES: dict[str, dict[str, Any]] = {
     "no-hadamard": emulated("nvfp4", hadamard=False),
     "no-square": emulated("nvfp4", square=False),
     "no-bf16-block": emulated("nvfp4", bf16_share=0.0),
+    "blocks-only": emulated("nvfp4", stochastic=False, hadamard=False, square=False, bf16_share=0),
 }
 
 

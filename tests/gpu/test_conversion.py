@@ -6,8 +6,10 @@ from conversion_checks import ConversionChecks, gradients, language_model, mlp
 from torch import nn
 
 import helpers
+from helpers.engines.linears import switch
 from helpers.errors import UnavailableError
 from helpers.measure import kernels, relative_error
+from helpers.recipes import RECIPES
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +65,27 @@ class TestTE(GpuChecks):
             results.append((out, gradients(layer)))
         errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
         assert max(errors) < 0.01, errors
+
+    @pytest.mark.parametrize("mixed", [False, True])
+    def test_nvfp4_hands_te_only_bf16(self, monkeypatch, mixed):
+        """With FP8 standing in for NVFP4's kernels, so that it runs before Blackwell."""
+        from helpers.engines import te_linear
+
+        layer, settings = te_linear.shell(torch.Size([64, 64]), True, RECIPES["current"], "test")
+        monkeypatch.setattr(te_linear, "shell", lambda *key: (layer, settings))
+        plain, x, seen = nn.Linear(64, 64).cuda(), torch.randn(64, 64, device="cuda"), []
+        ours = copy.deepcopy(plain)
+        switch(ours, RECIPES["nvfp4"], "te")
+        with (
+            layer.register_forward_hook(lambda _, args, out: seen.extend([args[0], out])),
+            torch.autocast("cuda", torch.bfloat16, enabled=mixed),
+        ):
+            got, expected = ours(x), plain(x)
+        for out in got, expected:
+            out.backward(x.to(out))
+        assert [tensor.dtype for tensor in seen] == [torch.bfloat16] * 2
+        assert got.dtype == expected.dtype and relative_error(got, expected) < 0.06
+        assert relative_error(gradients(ours), gradients(plain)) < 0.1
 
     def test_auto_follows_the_model(self):
         model, report = helpers.convert(mlp())

@@ -168,6 +168,15 @@ class TestFused:
         assert lean.losses == pytest.approx(plain.losses, rel=0.01)
 
 
+def test_fp16_trains_with_the_8_bit_optimizer():
+    pytest.importorskip("torchao")
+    plain, lean = (
+        helpers.train(TASK, "fp16", "torch", SIZE, 12, optimizer=optimizer)
+        for optimizer in ("adamw", "adamw-8bit")
+    )
+    assert lean.losses == pytest.approx(plain.losses, rel=0.01)
+
+
 def test_out_of_memory_names_the_remedy_and_the_gpu_carries_on():
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.empty_cache()
