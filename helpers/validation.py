@@ -1,7 +1,7 @@
 """Scores for a trained model: against known answers, and against a reference model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -59,6 +59,13 @@ def kl_divergence(reference: Tensor, candidate: Tensor) -> Tensor:
     p = log_p.exp()
     # Rounding can leave the sum a hair below zero when the two are nearly the same.
     return torch.where(p > 0, p * (log_p - log_q), 0.0).sum(-1).clamp(min=0)
+
+
+def half_interval(values: Collection[float]) -> float:
+    """Half of Student's 95% interval for the mean: 4.3 standard errors for three values."""
+    from scipy import stats  # slow to import
+
+    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(list(values)))
 
 
 def held_out_logits(model: GPT, data: Data, batches: int = 4) -> Tensor:

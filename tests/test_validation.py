@@ -6,7 +6,14 @@ from torch.distributions import Categorical, kl_divergence
 
 import helpers
 from helpers.errors import DivergedError, SettingError
-from helpers.validation import compare_logits, exact_continuation, held_out_logits, perplexity, twin
+from helpers.validation import (
+    compare_logits,
+    exact_continuation,
+    half_interval,
+    held_out_logits,
+    perplexity,
+    twin,
+)
 
 SIZE = helpers.Size(width=32, layers=1, heads=2, context=16, batch=4, lr=1e-3)
 TASK = helpers.reversal_task(400)
@@ -96,3 +103,10 @@ def test_a_twin_that_needs_a_scale_the_model_lacks_names_the_remedy(monkeypatch)
     monkeypatch.setattr(model, "scales", lambda: fewer)
     with pytest.raises(ValueError, match="Pass prime_on=data"):
         twin(model, "fp8", "emulated")
+
+
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_the_interval_covers_the_true_mean_19_times_in_20(count):
+    samples = torch.randn(2000, count, generator=torch.Generator().manual_seed(0))
+    covered = [abs(row.mean()) < half_interval(row.tolist()) for row in samples]
+    assert sum(covered) / len(covered) == pytest.approx(0.95, abs=0.015)

@@ -126,6 +126,7 @@ def test_saturation_shows_when_a_batch_outgrows_a_delayed_scale():
     ("fp8", "speedup", "measured", "decision"),
     [
         ([2.0, 2.1, 2.21], 1.3, True, "switch to FP8"),
+        ([2.0, 2.1, 2.22], 1.3, True, "try FP8"),  # two standard errors would clear it
         ([2.0, 2.1, 2.21], 1.3, False, "try FP8"),
         ([2.0, 2.1, 2.21], 1.05, True, "stay in BF16"),
         ([2.2, 1.9, 2.2], 1.3, True, "try FP8"),
@@ -157,9 +158,19 @@ def test_the_estimate_by_hand():
 
 def test_the_real_recordings_favour_only_wide_models_and_large_steps(monkeypatch):
     monkeypatch.delenv("FP8_COURSE_RECORDED")
-    assert predict("GPT-2", [16384])[0].speedup < WORTHWHILE
-    small, large = predict("Llama 4096 x 4", [64, 16384])
-    assert small.speedup < 1 and WORTHWHILE < large.speedup < 2
+    assert predict("GPT-2", [16384])[16384] < WORTHWHILE
+    small, large = predict("Llama 4096 x 4", [64, 16384]).values()
+    assert small < 1 and WORTHWHILE < large < 2
+
+
+def test_a_frozen_layer_costs_a_third_in_kernels_and_in_launches():
+    for tokens in 16, 16384:
+        learning, frozen = (
+            estimate(Workload((Call("a", tokens, 4096, 16384, needs, needs),), 0, 0), ["a"])
+            for needs in (True, False)
+        )
+        assert 3 * frozen.fp8_ms == pytest.approx(learning.fp8_ms)
+        assert frozen.launch_bound == (tokens == 16)
 
 
 def test_a_trace_sees_shapes_and_what_needs_gradients():

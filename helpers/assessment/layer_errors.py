@@ -36,6 +36,11 @@ class Call:
     input_grad: bool
     weight_grad: bool
 
+    @property
+    def share(self) -> float:
+        """The part of a layer's three matmuls that it runs. A frozen one may run only the first."""
+        return (1 + self.input_grad + self.weight_grad) / 3
+
 
 def on_each_call(layers: dict[str, nn.Module], see: Callable[..., None]) -> list[Any]:
     """Hooks that pass the name, the layer, its input as a matrix and its output to `see`."""

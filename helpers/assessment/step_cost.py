@@ -93,14 +93,13 @@ def at_width(width: float, widths: Sequence[float], values: Sequence[float]) -> 
 def layer_ms(call: Call, rows: float, matmuls: recorded.Result) -> tuple[float, float]:
     """The GPU's time for one layer: in BF16, and in FP8 with its casts."""
     widths, width = [row["width"] for row in matmuls["rows"]], width_of(call)
-    share = (1 + call.input_grad + call.weight_grad) / 3
 
     def scaled(key: str, work: Callable[[float, int, int], float]) -> float:
         rates = [
             row[key] / work(matmuls["tokens"], row["width"], 4 * row["width"])
             for row in matmuls["rows"]
         ]
-        return share * at_width(width, widths, rates) * work(rows, call.inputs, call.outputs)
+        return call.share * at_width(width, widths, rates) * work(rows, call.inputs, call.outputs)
 
     bf16, fp8 = (scaled(key, lambda m, k, n: m * k * n) for key in ("bf16_ms", "fp8_ms"))
     return bf16, fp8 + AMAX_PASS * scaled("casts_ms", lambda m, k, n: m * (k + n) + k * n)
@@ -134,7 +133,8 @@ def estimate(work: Workload, converted: Collection[str], tokens: int | None = No
     """What the recorded GPU would make of this step, if it had `tokens` tokens.
 
     A step takes as long as the slower of two: the GPU's kernels, and Python launching them.
-    A model that does more between its matmuls than a compiled GPT will gain less than this.
+    A model that does more between its matmuls than a compiled GPT takes longer than this in both
+    precisions, so the ratio is worth more than the milliseconds.
     """
     matmuls = recorded.load("break_even")
     grow = tokens / work.tokens if tokens else 1.0
@@ -145,7 +145,8 @@ def estimate(work: Workload, converted: Collection[str], tokens: int | None = No
     rest = bf16.sum() * time_outside_matmuls(width)
     kernels = bf16.sum() + rest, fp8[chosen].sum() + bf16[~chosen].sum() + rest
     plain, te = launch_ms("bf16-eager"), launch_ms("fp8-te-eager")
-    launches = plain * len(chosen), te * chosen.sum() + plain * (~chosen).sum()
+    shares = np.array([call.share for call in work.calls])
+    launches = plain * shares.sum(), te * shares[chosen].sum() + plain * shares[~chosen].sum()
 
     # FP8 saves one byte for each input value that is kept for a weight's gradient. That is all.
     copies = sum(2 * c.inputs * c.outputs for c in work.calls if c.input_grad)

@@ -19,6 +19,7 @@ from helpers.conversion import Report, convert, is_linear
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
 from helpers.memory import MIB
 from helpers.recipes import Recipe, get_recipe
+from helpers.validation import half_interval
 
 WORTHWHILE = 1.1  # a smaller speed-up does not pay for the risk and the upkeep
 MOST_BATCHES = 64  # taken from a longer loader
@@ -45,13 +46,13 @@ class Verdict:
 
     @property
     def margin(self) -> float:
-        """Two standard errors of the gap, over seeds. The held-out batches do not vary."""
-        return 2 * float((self.runs["fp8"] - self.runs["bf16"]).std()) / len(self.runs) ** 0.5
+        """Half the gap's 95% interval, over seeds. The held-out batches do not vary."""
+        return half_interval(self.runs["fp8"] - self.runs["bf16"])
 
     @property
     def noise(self) -> float:
-        """The standard deviation of BF16's held-out loss from seed to seed."""
-        return float(self.runs["bf16"].std())
+        """The range of BF16's held-out loss over the seeds."""
+        return float(self.runs["bf16"].max() - self.runs["bf16"].min())
 
     @property
     def quality(self) -> str:
@@ -95,16 +96,14 @@ class Verdict:
         }
         if cost := self.cost:
             worst = self.layers.loc[self.report.converted].max()
-            wait = " At this size the GPU waits for Python." if cost.launch_bound else ""
             lines |= {
                 "Worst layer": f"output error {worst['output error']:.1%}, underflow "
                 f"{worst['underflow']:.1%}, saturation {worst['saturation']:.1%} (emulated).",
                 "Held-out loss": f"{self.start['bf16']:.3f} to {self.runs['bf16'].mean():.3f} in "
                 f"BF16, and {self.start['fp8']:.3f} to {self.runs['fp8'].mean():.3f} in FP8, over "
-                f"{len(self.curves)} steps. The gap is {self.gap:+.4f} ± {self.margin:.4f} in "
-                f"{len(self.runs)} paired runs; the seed alone moves BF16 by {self.noise:.4f}.",
-                "Speed": f"{cost.speedup:.2f}× eager BF16's: {cost.fp8_ms:.0f} ms against "
-                f"{cost.bf16_ms:.0f} for a step of {cost.tokens:,} tokens, {cost.source}.{wait}",
+                f"{len(self.curves)} steps. The gap is {self.gap:+.4f} ± {self.margin:.4f} (95% "
+                f"interval, {len(self.runs)} pairs); BF16's range over seeds is {self.noise:.4f}.",
+                "Speed": speed_in_words(cost),
                 "Memory": f"{cost.memory_ratio:.2f}× BF16's: {cost.fp8_mib:,.0f} MiB against "
                 f"{cost.bf16_mib:,.0f}, {'measured' if cost.measured else 'estimated'}. "
                 "Converting linears saves little: weights, gradients, optimizer state and all "
@@ -114,6 +113,13 @@ class Verdict:
             textwrap.fill(text, 96, initial_indent=f"{title:<15}", subsequent_indent=" " * 15)
             for title, text in lines.items()
         )
+
+
+def speed_in_words(cost: Cost) -> str:
+    times = f" ({cost.fp8_ms:.0f} ms against {cost.bf16_ms:.0f})" if cost.measured else ""
+    wait = " A step this small may leave the GPU waiting for Python." if cost.launch_bound else ""
+    step = f"for a step of {cost.tokens:,} tokens"
+    return f"{cost.speedup:.2f}× eager BF16's{times} {step}, {cost.source}.{wait}"
 
 
 def assess(

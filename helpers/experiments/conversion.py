@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from helpers.assessment.layer_errors import Call
 from helpers.assessment.model_copy import default_loss
-from helpers.assessment.step_cost import Cost, estimate, time_and_peak, trace
-from helpers.conversion import convert, is_linear
+from helpers.assessment.step_cost import Workload, estimate, time_and_peak
+from helpers.conversion import convert
 from helpers.hardware import detect
 from helpers.pretrained import quiet_transformers
 
@@ -37,14 +38,12 @@ def build(name: str, device: str) -> Any:
         return model_class(model_class.config_class(use_cache=False, **settings)).train()
 
 
-def predict(name: str, sizes: Iterable[int]) -> list[Cost]:
-    """Estimated times for steps of these many tokens. On "meta" a model has shapes, no values."""
-    model, tokens = build(name, "meta"), torch.zeros(1, CONTEXT, dtype=torch.long, device="meta")
-    linears = {path: module for path, module in model.named_modules() if is_linear(module)}
-    mask = torch.zeros(1, 1, CONTEXT, CONTEXT, device="meta")  # building one would read values
-    work = trace(model, linears, lambda: model(tokens, attention_mask=mask).logits)
-    converted = convert(model)[1].converted
-    return [estimate(work, converted, size) for size in sizes]
+def predict(name: str, sizes: Iterable[int]) -> dict[int, float]:
+    """FP8's estimated speed, by the tokens in a step. Each linear layer runs once, and learns."""
+    _, report = convert(build(name, "meta"))  # shapes, without values
+    calls = [Call(row.name, CONTEXT, row.inputs, row.outputs, True, True) for row in report.layers]
+    work = Workload(tuple(calls), activation_bytes=0, state_bytes=0)
+    return {size: estimate(work, report.converted, size).speedup for size in sizes}
 
 
 def step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> None:

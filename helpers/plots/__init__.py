@@ -24,6 +24,18 @@ COLORS = {
 }
 # For series that are not precisions.
 NEUTRALS = ["#332288", "#882255", "#999933", "#44AA99", "#777777"]
+BROKEN = NEUTRALS[1]  # a run that is there to be seen failing
+# Kinds of kernel. The benchmark counts norms and GELUs with the casts, which are fused into them.
+KERNEL_COLORS = {
+    "attention": NEUTRALS[3],
+    "matmul": "#999999",
+    "norm": NEUTRALS[0],
+    "GELU": NEUTRALS[1],
+    "FP8 cast, transpose": COLORS["fp8"],
+    "casts, norms, GELU": NEUTRALS[0],
+    "optimizer": "#444444",
+    "other": NEUTRALS[2],
+}
 
 
 def use_style() -> None:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from helpers.benchmark.cases import BASELINE
-from helpers.plots import COLORS, NEUTRALS
+from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS
 from helpers.recorded import Result
 
 SIZES = ("small", "wide", "xl")
@@ -55,7 +55,8 @@ def stacked(bars: Mapping[str, Mapping[str, float]], unit: str, title: str) -> N
     frame = frame.loc[:, frame.any()]
     _, axes = plt.subplots(figsize=(8.5, 1.5 + 0.5 * len(frame)))
     left, widest = np.zeros(len(frame)), frame.sum(axis=1).max()
-    for part, color in zip(frame, [*NEUTRALS, "#444444"], strict=False):
+    for part, spare in zip(frame, [*NEUTRALS, "#444444"], strict=False):
+        color = KERNEL_COLORS.get(part, spare)
         drawn = axes.barh(frame.index, frame[part], left=left, label=part, color=color, ec="white")
         labels = [f"{value:.1f}" if value > 0.04 * widest else "" for value in frame[part]]
         axes.bar_label(drawn, labels, label_type="center", color="white", fontsize=9)

@@ -15,7 +15,7 @@ _RUNGS = [
     ((7, 0), "7.0 to 7.5: V100, T4", "FP16 with loss scaling, plain PyTorch"),
     ((8, 0), "8.0 to 8.7: A100, RTX 3090", "BF16, TE's fused layers"),
     ((8, 9), "8.9 to 9.0: L4, RTX 4090, H100", "FP8"),
-    ((10, 0), "10.0 and up: B200, RTX 5090", "FP8"),
+    ((10, 0), "10.0 and up (Blackwell): B200, RTX 5090", "FP8"),
 ]
 # Each rung adds tensor cores for one more format.
 _FORMATS = ["fp16", "bf16", "fp8", "fp4"]

@@ -7,9 +7,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 from torch import Tensor
 
-from helpers.plots import COLORS, NEUTRALS
+from helpers.plots import BROKEN, COLORS, NEUTRALS
 
 Row = Mapping[str, Any]
 NAMES = {
@@ -22,10 +23,15 @@ NAMES = {
     "no-hadamard": "no rotation",
     "no-square": "no square weight blocks",
     "no-bf16-block": "no layers left in BF16",
+    "blocks-only": "no remedy at all",
 }
-# Naive FP4 shares NVFP4's colour, and FP8's curve lies on BF16's.
+# FP8's curve lies on BF16's, so it is dashed.
 STYLES = {"bf16": "-", "fp8": "--", "naive-fp4": ":", "mxfp4": "-", "nvfp4": "-"}
 TOKEN_ERROR = "error of the median token (%)"
+
+
+def color_of(case: str) -> str:
+    return BROKEN if case == "naive-fp4" else COLORS.get(case, COLORS["nvfp4"])
 
 
 def curves(rows: Sequence[Row], title: str) -> None:
@@ -33,11 +39,11 @@ def curves(rows: Sequence[Row], title: str) -> None:
     baseline = {row["seed"]: np.array(row["val_losses"]) for row in rows if row["case"] == "bf16"}
     figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 3.7))
     for row in (row for row in rows if row["case"] in STYLES):
-        look = {"color": COLORS[row["precision"]], "ls": STYLES[row["case"]], "lw": 1.4}
+        look = {"color": color_of(row["case"]), "ls": STYLES[row["case"]], "lw": 1.4}
         label = f"{NAMES[row['case']]} · {row['engine']}" if row["seed"] == min(baseline) else None
         left.plot(row["val_steps"], row["val_losses"], label=label, **look)
         right.plot(row["val_steps"], 100 * (row["val_losses"] / baseline[row["seed"]] - 1), **look)
-    left.set(title="Validation loss", xlabel="step", ylabel="loss (nats per byte)")
+    left.set(title="A line for each run", xlabel="step", ylabel="validation loss (nats per byte)")
     right.set(title="Against BF16 with the same seed", xlabel="step")
     label_gaps(right, "y")
     right.grid(axis="y")
@@ -65,7 +71,10 @@ def outliers(peaks: Mapping[str, float], x: Tensor, layer: str, title: str) -> N
         values = [peak for name, peak in peaks.items() if name.endswith(kind)]
         depth.semilogy(values, marker=marker, markersize=3.5, linewidth=1, label=kind)
     depth.set(title="Every layer's input", xlabel="transformer block", ylabel="amax ÷ RMS")
+    depth.axhline(24, color=COLORS["e2m1"], linestyle="--", linewidth=1)
     depth.set_ylim(bottom=1)
+    ticks = [tick for tick in (1, 10, 24, 100) if tick < depth.get_ylim()[1]]
+    depth.set_yticks(ticks, map(str, ticks))
     depth.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     depth.legend(ncols=2, loc="lower center")
     for ax, name, dim in (channels, "channel", 0), (tokens, "token", 1):
@@ -76,13 +85,17 @@ def outliers(peaks: Mapping[str, float], x: Tensor, layer: str, title: str) -> N
     plt.show()
 
 
-def layer_errors(errors: Mapping[str, Sequence[float]], title: str) -> None:
-    """One series for each format, over the layers in order."""
+def layer_errors(
+    errors: Mapping[str, Sequence[float]], peaks: Mapping[str, float], title: str
+) -> None:
+    """For each format, every layer's error against its amax over its RMS."""
     _, ax = plt.subplots()
-    for name, values in errors.items():
-        percent = 100 * np.array(values)
-        ax.plot(percent, ".-", color=COLORS[name], linewidth=0.8, label=name.upper())
-    ax.set(title=title, xlabel="linear layer, first to last", ylabel=TOKEN_ERROR, ylim=(0, None))
+    for (name, values), marker in zip(errors.items(), "so", strict=True):
+        look = {"color": COLORS[name], "markersize": 4, "label": name.upper()}
+        ax.semilogx(list(peaks.values()), 100 * np.array(values), marker, **look)
+    ax.set(title=title, xlabel="amax ÷ RMS of a layer's input", ylabel=TOKEN_ERROR, ylim=(0, None))
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     plt.show()
 
@@ -135,9 +148,9 @@ def averaging(errors: Mapping[str, Sequence[float]], title: str) -> None:
 
 def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
     """Mean gaps with their intervals. Both frames have the columns "gap", "low" and "high"."""
-    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 2.9))
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 3.1))
     intervals(left, formats, "bf16")
-    left.axvline(2, color=NEUTRALS[-1], linestyle=":", label="the aim: 2%")
+    left.axvline(2, color=NEUTRALS[-1], linestyle=":", label="tolerance")
     left.legend(loc="upper right")
     intervals(right, remedies, "nvfp4")
     figure.suptitle(title)
@@ -147,7 +160,7 @@ def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
 def intervals(ax: Axes, frame: pd.DataFrame, baseline: str) -> None:
     for place, (case, row) in enumerate(frame.iterrows()):
         gap, low, high = 100 * row[["gap", "low", "high"]]
-        color = COLORS.get(str(case), COLORS["fp4"])
+        color = color_of(str(case))
         ax.errorbar(gap, place, xerr=[[gap - low], [high - gap]], fmt="o", color=color, capsize=3)
     ax.axvline(0, color=COLORS[baseline], linewidth=0.8)
     ax.set_yticks(range(len(frame)), [NAMES[case] for case in frame.index])

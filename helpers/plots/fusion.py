@@ -10,25 +10,25 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import FancyBboxPatch, Patch, Rectangle
 
-from helpers.plots import COLORS, NEUTRALS, table
+from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, table
 from helpers.recorded import Result
 
 Row = Mapping[str, Any]
 
 # A kernel is of the first kind whose pattern its name matches.
 KINDS = {
-    "attention": ("sdpa|flash|fmha|attention|cudnn|dot_do_o|convert_dq", NEUTRALS[3]),
-    "matmul": ("nvjet|gemm|cutlass|^(linear|mm)$", "#BBBBBB"),
-    "norm": ("^ln_|layer_?norm|gammabeta", NEUTRALS[0]),
-    "GELU": ("gelu|tanh|cast_transpose_fus", NEUTRALS[1]),
-    "FP8 cast, transpose": ("cast_transpose|cast_fp8|quantiz|transpose_", COLORS["fp8"]),
-    "other": ("", NEUTRALS[2]),
+    "attention": "sdpa|flash|fmha|attention|cudnn|dot_do_o|convert_dq",
+    "matmul": "nvjet|gemm|cutlass|^(linear|mm)$",
+    "norm": "^ln_|layer_?norm|gammabeta",
+    "GELU": "gelu|tanh|cast_transpose_fus",
+    "FP8 cast, transpose": "cast_transpose|cast_fp8|quantiz|transpose_",
+    "other": "",
 }
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "uint8": "fp8"}
 
 
 def kind_of(kernel: str) -> str:
-    return next(kind for kind, (signs, _) in KINDS.items() if re.search(signs, kernel.lower()))
+    return next(kind for kind, signs in KINDS.items() if re.search(signs, kernel.lower()))
 
 
 def saved_mib(row: Row, weights: bool = False) -> float:
@@ -122,7 +122,7 @@ def timeline(result: Result) -> None:
         for index, (name, microseconds) in enumerate(row["kernels"]):
             if index == row["forward_kernels"]:
                 ax.plot([start, start], [y - 0.46, y + 0.46], color="black", linewidth=1.3)
-            color, ms = KINDS[kind_of(name)][1], microseconds / 1000
+            color, ms = KERNEL_COLORS[kind_of(name)], microseconds / 1000
             ax.barh(y, ms, 0.66, left=start, color=color, edgecolor="white", linewidth=0.3)
             start += ms
         ax.annotate(f"{start:.1f}", (start, y), (4, 0), textcoords="offset points", va="center")
@@ -130,7 +130,7 @@ def timeline(result: Result) -> None:
     ax.set_xlabel("kernel time (ms); the black tick ends the forward pass")
     ax.use_sticky_edges = False
     ax.set_xlim(0, 1.03 * ax.get_xlim()[1])
-    handles = [Patch(color=color, label=kind) for kind, (_, color) in KINDS.items()]
+    handles = [Patch(color=KERNEL_COLORS[kind], label=kind) for kind in KINDS]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
     figure.suptitle(f"Where the time goes\n{caption(result)}")
     plt.show()

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from helpers.plots import COLORS, NEUTRALS
+from helpers.plots import BROKEN, COLORS
 
 
 def color_of(name: str) -> str:
     """A candidate's name starts with its precision, unless it is one that we broke."""
-    return COLORS.get(name.split()[0].strip(",").lower(), NEUTRALS[1])
+    return COLORS.get(name.split()[0].strip(",").lower(), BROKEN)
 
 
 def answers(

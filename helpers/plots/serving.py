@@ -29,7 +29,7 @@ def dot(scheme: str) -> dict:
 
 
 def decisions() -> None:
-    """One decoding step of one block, with the three things that can be stored small."""
+    """One decoding step of one block, with the three things that can take fewer bits."""
     _, ax = plt.subplots(figsize=(8.5, 2.9))
     weights, activations, cache = NEUTRALS[:3]
 
@@ -37,9 +37,9 @@ def decisions() -> None:
         for i, j in np.ndindex(columns, rows):
             ax.add_patch(Rectangle((x + i, y + j), 1, 1, fc=shade, ec="white", alpha=alpha))
 
-    def caption(x: float, name: str, text: str, shade: str) -> None:
+    def caption(x: float, name: str, what: str, gain: str, shade: str) -> None:
         ax.text(x, 9, name, ha="center", color=shade, weight="bold")
-        ax.text(x, -0.8, text, ha="center", va="top", size=9)
+        ax.text(x, -0.8, f"{what}\nfewer bits: {gain}", ha="center", va="top", size=9)
 
     grid(0, 3, 8, 2, activations)
     grid(13, 0, 8, 8, weights)
@@ -50,9 +50,9 @@ def decisions() -> None:
         ax.text(39.5, y, name, va="center", size=9)
         ax.annotate("", (28.5, y), (21.5, 4), arrowprops={"arrowstyle": "->"})
     ax.text(10.5, 4, "×", ha="center", va="center", size=16)
-    caption(4, "Activations", "a row per user, gone at once\nsmall: faster arithmetic", activations)
-    caption(17, "Weights", "shared, read whole each step\nsmall: less to read", weights)
-    caption(34, "KV cache", "per user, a column longer each step\nsmall: more users fit", cache)
+    caption(4, "Activations", "a row per user, gone at once", "faster arithmetic", activations)
+    caption(17, "Weights", "shared, read whole each step", "less to read", weights)
+    caption(34, "KV cache", "per user, a column longer each step", "more users fit", cache)
     ax.set(xlim=(-2.5, 43), ylim=(-3.5, 10.5), aspect="equal")
     ax.axis("off")
     plt.show()
@@ -127,10 +127,10 @@ def sensitivity(scans: Mapping[str, pd.Series], title: str) -> None:
 
 
 def mending(rows: Sequence[Mapping], title: str) -> None:
-    """Rows of scheme, kept, mb and kl: quality against size as layers go back to BF16."""
+    """Rows of scheme, kept, mb, kl and error: quality against size as layers go back to BF16."""
     _, ax = plt.subplots(figsize=(8, 3.8))
     for scheme, group in pd.DataFrame(rows).groupby("scheme", sort=False):
-        ax.plot(group["mb"], group["kl"], lw=1.2, **dot(scheme))
+        ax.errorbar(group["mb"], group["kl"], 2 * group["error"], lw=1.2, **dot(scheme))
         for row in group.itertuples():
             text = f"{row.kept} kept" if row.kept else scheme
             label = ax.annotate(text, (row.mb, row.kl), (5, 5), textcoords="offset points")

@@ -8,18 +8,17 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from helpers.assessment.layer_errors import LIMITS
-from helpers.assessment.step_cost import Cost
 from helpers.assessment.verdict import WORTHWHILE, Verdict
 from helpers.plots import COLORS, NEUTRALS, table
 from helpers.recorded import Result
 
 LOSS = "loss (nats per token)"
-ENGINES = {"te": "TE", "fused": "native"}
+ENGINES = {"te": "TE", "fused": "no TE"}
 
 
 def evidence(verdict: Verdict, name: str) -> None:
     """Each layer's output error against its limit, and each pair's held-out losses."""
-    figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.5), width_ratios=(3, 2))
+    figure, (left, right) = plt.subplots(1, 2, figsize=(9.5, 3.5), width_ratios=(3, 2))
     errors = verdict.layers["output error"]
     parts = errors.index.str.extract(r"\.(?P<block>\d+)\.(?P<kind>.*)")
     for (kind, group), marker in zip(parts.groupby("kind", sort=False), "os^D", strict=False):
@@ -39,7 +38,7 @@ def evidence(verdict: Verdict, name: str) -> None:
         right.axhline(verdict.start[precision], color=COLORS[precision], linestyle=":")
     right.set(xlabel="seed", ylabel=f"held-out {LOSS}")
     right.set_title(f"Before (dotted) and after {len(verdict.curves)} steps")
-    right.legend()
+    right.legend(loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0.1)
     for ax in left, right:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.suptitle(f"{name}: {verdict.report.choice.label}")
@@ -58,18 +57,18 @@ def losses(runs: Mapping[str, Sequence[float]], title: str) -> None:
     plt.show()
 
 
-def speedups(estimates: Mapping[str, Sequence[Cost]], measured: Result) -> None:
+def speedups(estimates: Mapping[str, Mapping[int, float]], measured: Result) -> None:
     """Estimated speed against the size of a step, with what was really measured on top."""
     _, ax = plt.subplots(figsize=(8, 3.6))
     rows = ratios(measured)
-    for (name, costs), color in zip(estimates.items(), NEUTRALS, strict=False):
-        ax.plot([c.tokens for c in costs], [c.speedup for c in costs], color=color, label=name)
+    for (name, speeds), color in zip(estimates.items(), NEUTRALS, strict=False):
+        ax.plot(list(speeds), list(speeds.values()), color=color, label=name)
         own = rows[rows["model"] == name]
         ax.plot(own["tokens"], own["speed, TE"], "o", color=color)
     ax.axhline(1, color="black", linewidth=0.8)
     ax.axhline(WORTHWHILE, color="black", linewidth=0.8, linestyle=":", label="worth switching")
     ax.set(xscale="log", xlabel="tokens per step", ylabel="FP8's speed (eager BF16 = 1)")
-    ax.set_title(f"Lines: estimated. Dots: {measured.label}")
+    ax.set_title(f"Lines: estimated. Dots: with TE, {measured.label}")
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     plt.show()
 
