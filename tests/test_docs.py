@@ -1,3 +1,4 @@
+import pkgutil
 import re
 from pathlib import Path
 
@@ -29,3 +30,20 @@ def test_every_public_name_and_command_is_listed():
     page = (ROOT / "docs/helpers.md").read_text(encoding="utf-8")
     for name in [*helpers.__all__, *COMMANDS]:
         assert re.search(rf"`(python -m helpers )?{name}\b", page), name
+
+
+def test_the_readme_s_words_hold_for_the_recorded_benchmark():
+    """It says that TE alone misses 30%, and that recomputation earns over half of the saving."""
+    peaks = {key: row["peak_mib"] for key, row in report.benchmark().items()}
+    for size in report.SIZES:
+        baseline = peaks["bf16-compiled", size]
+        assert peaks["fp8-te", size] > 0.7 * baseline
+        assert baseline - peaks["bf16-recompute", size] > (baseline - peaks["fp8-fused", size]) / 2
+
+
+def test_the_map_names_every_module():
+    page = (ROOT / "docs/helpers.md").read_text(encoding="utf-8").partition("## A map")[2]
+    named = set(re.findall(r"`(?:engines/)?(\w+)/?`", page))
+    folders = ROOT / "helpers", ROOT / "helpers/engines"
+    modules = {module.name for module in pkgutil.iter_modules(map(str, folders))}
+    assert named == modules - {"__main__", "engines"}

@@ -129,6 +129,15 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(
     assert ("a build for an older CUDA" in capsys.readouterr().out) == (device == "cpu")
 
 
+@pytest.mark.parametrize(
+    ("capability", "offered"), [(None, False), ((7, 5), False), ((8, 0), True)]
+)
+def test_te_is_offered_only_where_it_can_run(monkeypatch, capsys, capability, offered):
+    monkeypatch.setattr(lesson, "detect", lambda: hardware.Machine("cuda", "A GPU", capability))
+    lesson.start()
+    assert ("install-te" in capsys.readouterr().out) == offered
+
+
 def test_a_fused_trial_that_cannot_compile_says_what_to_install(monkeypatch):
     def trial():
         raise subprocess.CalledProcessError(1, "gcc")

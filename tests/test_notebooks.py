@@ -93,6 +93,17 @@ def test_is_a_lesson(path):
         assert (path.parent / target).exists(), target
 
 
+def test_the_first_cell_installs_only_the_source_that_it_is_given(monkeypatch):
+    first, commands = cells(NOTEBOOKS[0], "code")[0].source, []
+    monkeypatch.setattr(subprocess, "run", lambda command, check: commands.append(command))
+    exec(first)  # the course is installed here
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(RuntimeError, match="Set COURSE_SOURCE"):
+        exec(first)
+    exec(first.replace('COURSE_SOURCE = ""', 'COURSE_SOURCE = "course.whl"'))
+    assert commands == [[sys.executable, "-m", "pip", "install", "--no-deps", "course.whl"]]
+
+
 @each_notebook
 def test_is_plain_python_with_no_way_around_nbval(path):
     for cell in cells(path, "code"):
