@@ -5,11 +5,10 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -54,10 +53,6 @@ class Report:
     @property
     def left(self) -> dict[str, str]:
         return {layer.name: layer.reason for layer in self.layers if not layer.converted}
-
-    def table(self) -> pd.DataFrame:
-        rows = [asdict(layer) for layer in self.layers]
-        return pd.DataFrame(rows, columns=list(Layer.__annotations__)).set_index("name")
 
     def __repr__(self) -> str:
         count = f"Converted {len(self.converted)} of {len(self.layers)} linear layers"

@@ -67,7 +67,6 @@ def test_each_odd_layer_is_left_with_its_reason_and_stops_no_sibling():
     assert list(report.left) == list(expected)
     for name, why in expected.items():
         assert why in report.left[name] and why in str(report)
-    assert list(report.table().index) == [layer.name for layer in report.layers]
     after = dict(model.named_parameters(remove_duplicate=False))
     assert list(after) == list(parameters) and all(after[n] is parameters[n] for n in after)
     assert torch.equal(model.normed.parametrizations.weight[0]._u, power_iteration)
@@ -81,7 +80,7 @@ def test_what_counts_as_the_head():
     assert helpers.convert(nn.Sequential(mlp(), mlp(), nn.Linear(32, 16)))[1].left.keys() == {"2"}
     assert not helpers.convert(language_model("llama").model)[1].left
     assert "linear2" in helpers.convert(nn.TransformerEncoderLayer(32, 2, 64))[1].converted
-    assert helpers.convert(nn.ReLU())[1].table().empty
+    assert helpers.convert(nn.ReLU())[1].layers == ()
 
 
 def test_the_courses_own_gpt():

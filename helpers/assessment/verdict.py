@@ -76,7 +76,7 @@ class Verdict:
         if not self.cost:
             return "no layer is left to convert"
         quality = {
-            "holds": f"the loss is at most {self.tolerance:.1%} above BF16's",
+            "holds": f"the loss is within the {self.tolerance:.1%} tolerance",
             "worse": f"the loss is more than {self.tolerance:.1%} above BF16's",
             "unclear": "these runs are too few or too noisy to clear the loss",
         }[self.quality]

@@ -101,7 +101,7 @@ def error_by_magnitude() -> None:
 def throughput(results: Sequence[Result]) -> None:
     """One panel for each machine's matmul speeds."""
     heights = [len(result["tflops"]) + 0.2 for result in results]
-    size = (8, 0.33 * sum(heights) + 0.8 * len(results))
+    size = (8.5, 0.33 * sum(heights) + 0.8 * len(results))
     _, axes = plt.subplots(len(results), figsize=size, height_ratios=heights, squeeze=False)
     for ax, result in zip(axes[:, 0], results, strict=True):
         speeds = result["tflops"]

@@ -98,7 +98,7 @@ def overview(result: Result) -> None:
     rows = result["rows"]
     panels: dict[str, tuple[list[float], str, str]] = {
         "Kernels launched": ([len(row["kernels"]) for row in rows], "count", "{:.0f}"),
-        "Activations saved": ([saved_mib(row) for row in rows], "MiB", "{:.0f}"),
+        "Activations kept": ([saved_mib(row) for row in rows], "MiB", "{:.0f}"),
         "Time, from a CUDA graph": ([row["graph_ms"] for row in rows], "ms", "{:.1f}"),
     }
     figure, axes = plt.subplots(1, 3, figsize=(9.5, 3.7), sharey=True)
@@ -107,7 +107,7 @@ def overview(result: Result) -> None:
         ax.bar_label(bars, fmt=pattern, padding=3, fontsize=9)
         ax.set(title=title, xlabel=f"{unit}, forward and backward", xlim=(0, 1.2 * max(values)))
         ax.tick_params(axis="y", length=0)
-    axes[1].set_xlabel("MiB, kept for the backward pass")
+    axes[1].set_xlabel("MiB, without copies of weights")
     label_rows(axes[0], rows)
     figure.suptitle(caption(result), fontsize=10)
     plt.show()
@@ -153,10 +153,11 @@ def saved(result: Result) -> None:
                 name = f"{precision} {'copy of a weight' if tensor['weight'] else 'activation'}"
                 legend[name] = Patch(label=name, **style)
             start += mib
-        ax.annotate(f"{start:.0f}", (start, y), (4, 0), textcoords="offset points", va="center")
+        total = " + ".join(f"{mib:.0f}" for mib in (saved_mib(row), saved_mib(row, True)) if mib)
+        ax.annotate(total, (start, y), (4, 0), textcoords="offset points", va="center")
     label_rows(ax, rows)
     ax.use_sticky_edges = False
-    ax.set(xlabel="kept for the backward pass (MiB)", xlim=(0, 1.03 * ax.get_xlim()[1]))
+    ax.set(xlabel="kept for the backward pass (MiB)", xlim=(0, 1.1 * ax.get_xlim()[1]))
     figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend))
     figure.suptitle(f"Each segment is one saved tensor\n{caption(result)}")
     plt.show()

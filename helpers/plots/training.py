@@ -6,7 +6,6 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from matplotlib.colors import LogNorm
 from matplotlib.lines import Line2D
 
 from helpers.diagnostics import ScaleTrace
@@ -100,13 +99,13 @@ def cast_maps(cases: Mapping[str, pd.DataFrame], title: str) -> None:
         shares = cases[case].pivot(index="layer", columns="role", values=kind)
         percent = 100 * shares.loc[layers, roles].to_numpy()
         amax = cases[case].set_index(["layer", "role"])["amax"]
-        ax.imshow(percent.clip(min=1e-3), cmap="Purples", norm=LogNorm(1e-3, 100), aspect="auto")
+        ax.imshow(percent**0.5, cmap="Purples", vmin=0, vmax=10, aspect="auto")
         for (y, x), value in np.ndenumerate(percent):
             text = "0" if value == 0 else "<0.01" if value < 0.01 else f"{value:.2f}"
             text = f"{value:.0f}" if value >= 10 else text
             if amax[layers[y], roles[x]] == 0:  # a later layer lost it all
                 text = "no signal"
-            color = "white" if value > 1 else "black"
+            color = "white" if value > 35 else "black"
             ax.text(x, y, text, ha="center", va="center", fontsize=8, color=color)
         ax.set_title(f"{case}:\n{kind} (% of values)")
         ax.set_xticks(range(len(roles)), roles)
