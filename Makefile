@@ -25,7 +25,7 @@ lint: setup
 
 notebooks: setup
 	$(RUN) nbconvert --to notebook --execute --inplace $(NOTEBOOKS) \
-		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.coalesce_streams=True
+		--ExecutePreprocessor.record_timing=False --coalesce-streams
 
 html: $(VENV)/.html-installed
 	$(RUN) sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/html
