@@ -23,9 +23,10 @@ lint: setup
 	$(RUN) ruff format --check
 	$(RUN) mypy helpers
 
+# Two passes, because nbconvert joins a cell's printed lines before it executes, not after.
 notebooks: setup
-	$(RUN) nbconvert --to notebook --execute --inplace $(NOTEBOOKS) \
-		--ExecutePreprocessor.record_timing=False --coalesce-streams
+	$(RUN) nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False $(NOTEBOOKS)
+	$(RUN) nbconvert --coalesce-streams $(NOTEBOOKS)
 
 html: $(VENV)/.html-installed
 	$(RUN) sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/html

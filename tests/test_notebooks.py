@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -78,6 +79,21 @@ def test_nbval_catches_a_broken_notebook(source, complaint, tmp_path):
     result = nbval(new_notebook(cells=[cell]), tmp_path)
     assert result.returncode == (1 if complaint else 0), result.stdout
     assert (complaint or "1 passed") in result.stdout
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_notebooks_stores_tidy_outputs_and_spares_a_failing_notebook(tmp_path):
+    def refresh(source):
+        path = tmp_path / "one.ipynb"
+        stale = [new_output("stream", text="stale")]
+        nbformat.write(new_notebook(cells=[new_code_cell(source, outputs=stale)]), path)
+        command = ["make", "--assume-old=setup", f"RUN={sys.executable} -m", f"NOTEBOOKS={path}"]
+        code = subprocess.run([*command, "notebooks"], cwd=ROOT, capture_output=True).returncode
+        (cell,) = cells(path, "code")
+        return code == 0, [output.text for output in cell.outputs], cell.metadata
+
+    assert refresh("print(1, flush=True); print(2)") == (True, ["1\n2\n"], {})
+    assert refresh("1 / 0") == (False, ["stale"], {})
 
 
 @each_notebook
