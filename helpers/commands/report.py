@@ -86,10 +86,16 @@ def profile() -> str:
     return table(["Size", "Case", *kinds[BASELINE, "wide"]], lines)
 
 
-def convergence() -> str:
+def val_curves(name: str) -> dict[str, list[list[float]]]:
+    """Each case's validation losses in a paired-run experiment, a curve for each seed."""
     curves: dict[str, list[list[float]]] = {}
-    for row in recorded.load("convergence")["rows"]:
+    for row in recorded.load(name)["rows"]:
         curves.setdefault(row["case"], []).append(row["val_losses"])
+    return curves
+
+
+def convergence() -> str:
+    curves = val_curves("convergence")
 
     def cells(case: str, pick: Callable[[list[float]], float]) -> list[str]:
         own, base = (statistics.mean(map(pick, curves[name])) for name in (case, "bf16-te"))
@@ -104,9 +110,7 @@ def convergence() -> str:
 
 
 def fp4() -> str:
-    finals: dict[str, list[float]] = {}
-    for row in recorded.load("fp4")["rows"]:
-        finals.setdefault(row["case"], []).append(row["val_losses"][-1])
+    finals = {case: [curve[-1] for curve in curves] for case, curves in val_curves("fp4").items()}
 
     def line(case: str) -> list[str]:
         gaps = [own / base - 1 for own, base in zip(finals[case], finals["bf16"], strict=True)]
