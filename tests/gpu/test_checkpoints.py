@@ -133,3 +133,18 @@ def test_one_rank_on_nccl_with_te_follows_a_plain_run(tmp_path):
     assert parallel.trained_with == {0: alone.label}
     assert parallel.losses == pytest.approx(alone.losses, rel=NOISE)
     assert parallel.val_loss == pytest.approx(alone.val_loss, rel=NOISE)
+
+
+def test_a_cuda_build_without_nccl_trains_over_gloo(tmp_path):
+    script = tmp_path / "no_nccl.py"
+    script.write_text(
+        "import torch.distributed as dist, helpers\n"
+        "from engine_checks import SIZE, TASK\n"
+        "dist.is_nccl_available = lambda: False\n"
+        "with helpers.distributed.process_group():\n"
+        "    assert dist.get_backend() == 'gloo'\n"
+        f"    helpers.train(TASK, 'fp8', 'emulated', SIZE, 6, out={str(tmp_path / 'run')!r})\n"
+    )
+    output_of(*torchrun(1), script, **LOOPBACK)
+    alone = helpers.train(TASK, "fp8", "emulated", SIZE, 6, graph=False)
+    assert helpers.load_run(tmp_path / "run").losses == pytest.approx(alone.losses, rel=NOISE)

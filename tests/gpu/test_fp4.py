@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import helpers
+from helpers import compiled
+from helpers.hardware import Machine
 from helpers.measure import relative_error
 from helpers.quantizers import QUANTIZERS
 from helpers.recipes import RECIPES
@@ -46,6 +48,15 @@ def test_compiled_quantizers_round_as_eager_ones_do(name, role):
         assert torch.isclose(got.float(), expected, rtol=2**-7, atol=0).float().mean() > 0.995
         error = relative_error(expected.bfloat16(), x)
         assert relative_error(got, x) == pytest.approx(error, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_a_gpu_without_bf16_follows_a_fast_recipe_uncompiled(name, monkeypatch):
+    monkeypatch.setattr(compiled, "detect", lambda: Machine("cuda", "T4", (7, 5)))
+    monkeypatch.setattr(compiled, "compiled_in_fp32", lambda: pytest.fail("it compiled"))
+    x = sample()
+    fast, eager = cast(name, "input", fast=True)(x, True), cast(name, "input")(x.float(), True)
+    assert torch.equal(fast, eager.bfloat16())
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
