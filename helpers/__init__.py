@@ -1,20 +1,23 @@
 """The model, training loop and measurements that the FP8 course's notebooks share."""
 
+from helpers import _compat
 from helpers.assessment.verdict import assess
-from helpers.conversion import convert
-from helpers.corpus import course_text
-from helpers.formats import FORMATS, round_to
-from helpers.generation import generate
-from helpers.hardware import detect
-from helpers.model import build_model
-from helpers.recipes import Recipe
-from helpers.run import Run
-from helpers.saving import load_run
-from helpers.schemes import fake_quantize
+from helpers.conversion.converter import convert
+from helpers.data.corpus import course_text
+from helpers.data.synthetic import held_out_prompts, reversal_task
+from helpers.data.text import load_text
+from helpers.hardware.machine import detect
+from helpers.model.generation import generate
+from helpers.model.gpt import build_model
+from helpers.numerics.formats import FORMATS, round_to
+from helpers.numerics.recipes import Recipe
+from helpers.numerics.schemes import fake_quantize
 from helpers.sizes import SIZES, Size, get_size
-from helpers.synthetic import held_out_prompts, reversal_task
-from helpers.text import load_text
-from helpers.training import evaluate, train
+from helpers.training.loop import evaluate, train
+from helpers.training.run import Run
+from helpers.training.saving import load_run
+
+__getattr__ = _compat.released_module
 
 __all__ = [
     "FORMATS",

@@ -9,7 +9,7 @@ from helpers.errors import CourseError
 COMMANDS = {
     "doctor": ("commands.doctor", "say what this machine can run, and how to mend the rest"),
     "install-te": ("commands.install_te", "install Transformer Engine beside the installed torch"),
-    "train": ("commands.train", "train a GPT on a text file, with checkpoints"),
+    "train": ("commands.training", "train a GPT on a text file, with checkpoints"),
     "bench": ("benchmark", "time whole training steps, and read their peak memory"),
     "record": ("experiments", "measure on an FP8 GPU, and write helpers/recorded/"),
     "report": ("commands.report", "write the recorded results into the README and the docs"),

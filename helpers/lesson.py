@@ -8,7 +8,7 @@ import torch
 
 from helpers import plots
 from helpers.errors import one_of
-from helpers.hardware import Machine, detect
+from helpers.hardware.machine import Machine, detect
 
 T = TypeVar("T")
 

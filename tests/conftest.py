@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    from helpers.hardware import default_device, detect
+    from helpers.hardware.machine import default_device, detect
 
     if item.get_closest_marker("gpu") and default_device() != "cuda":
         pytest.skip("needs an NVIDIA GPU")

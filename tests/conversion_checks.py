@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import helpers
-from helpers.measure import relative_error
-from helpers.pretrained import quiet_transformers
+from helpers.analysis.measure import relative_error
+from helpers.serving.pretrained import quiet_transformers
 
 
 def language_model(kind):

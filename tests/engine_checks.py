@@ -7,7 +7,7 @@ import torch
 from block_reference import errors_against_reference
 
 import helpers
-from helpers.measure import relative_error
+from helpers.analysis.measure import relative_error
 
 SIZE = helpers.Size(width=64, layers=2, heads=2, context=32, batch=4, lr=1e-3)
 TASK = helpers.reversal_task(400)

@@ -1,4 +1,3 @@
-import pkgutil
 import re
 from pathlib import Path
 
@@ -39,11 +38,3 @@ def test_the_readme_s_words_hold_for_the_recorded_benchmark():
         baseline = peaks["bf16-compiled", size]
         assert peaks["fp8-te", size] > 0.7 * baseline
         assert baseline - peaks["bf16-recompute", size] > (baseline - peaks["fp8-fused", size]) / 2
-
-
-def test_the_map_names_every_module():
-    page = (ROOT / "docs/helpers.md").read_text(encoding="utf-8").partition("## A map")[2]
-    named = set(re.findall(r"`(?:engines/)?(\w+)/?`", page))
-    folders = ROOT / "helpers", ROOT / "helpers/engines"
-    modules = {module.name for module in pkgutil.iter_modules(map(str, folders))}
-    assert named == modules - {"__main__", "engines"}

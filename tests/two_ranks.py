@@ -9,9 +9,9 @@ from engine_checks import SIZE
 from run_checks import train
 
 import helpers
-from helpers import distributed
-from helpers.checkpoint import Checkpoint
 from helpers.errors import CourseError
+from helpers.training import distributed
+from helpers.training.checkpoint import Checkpoint
 
 UNEVEN = helpers.get_size(SIZE, batch=5)
 

@@ -10,9 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from helpers.diagnostics import summarize, tally
-from helpers.engines.linears import make_casts, matrix
-from helpers.recipes import Recipe
+from helpers.analysis.diagnostics import summarize, tally
+from helpers.conversion.linears import make_casts, matrix
+from helpers.numerics.recipes import Recipe
 
 # A layer that passes any of these is better left in BF16. They are rules of thumb: on
 # well-behaved tensors FP8's errors are 4% to 6%, and almost nothing is flushed or clipped.

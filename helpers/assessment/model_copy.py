@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from helpers.conversion import Report, convert
+from helpers.conversion.converter import Report, convert
 from helpers.errors import SettingError
-from helpers.hardware import detect
+from helpers.hardware.machine import detect
+from helpers.numerics.recipes import Recipe
 from helpers.randomness import private_random_state
-from helpers.recipes import Recipe
 
 Loss = Callable[[Any, Any], Tensor]
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]

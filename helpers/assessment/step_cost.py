@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from helpers import recorded
+from helpers.analysis.measure import saved_tensors, time_ms
+from helpers.analysis.memory import MIB
 from helpers.assessment.layer_errors import Call, on_each_call
 from helpers.errors import UnavailableError
-from helpers.measure import saved_tensors, time_ms
-from helpers.memory import MIB
 
 # Current scaling reads a tensor once more, for its amax: 6 bytes move per value, where the
 # recorded casts, which know their scale, move 4.4.

@@ -12,14 +12,14 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from helpers.analysis.memory import MIB
+from helpers.analysis.validation import half_interval
 from helpers.assessment.layer_errors import layer_errors, over_limits
 from helpers.assessment.model_copy import Loss, MakeOptimizer, ModelCopy, default_loss
 from helpers.assessment.step_cost import Cost, Workload, estimate, time_and_peak, trace
-from helpers.conversion import Report, convert, is_linear
+from helpers.conversion.converter import Report, convert, is_linear
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
-from helpers.memory import MIB
-from helpers.recipes import Recipe, get_recipe
-from helpers.validation import half_interval
+from helpers.numerics.recipes import Recipe, get_recipe
 
 WORTHWHILE = 1.1  # a smaller speed-up does not pay for the risk and the upkeep
 MOST_BATCHES = 64  # taken from a longer loader

@@ -9,7 +9,7 @@ from typing import Any
 from helpers import recorded
 from helpers.benchmark.cases import BASELINE, CASES
 from helpers.errors import SettingError, UnavailableError, at_least, one_of
-from helpers.hardware import default_device, environment
+from helpers.hardware.machine import default_device, environment
 from helpers.sizes import get_size
 
 Row = dict[str, Any]

@@ -16,14 +16,14 @@ from typing import Any
 
 import torch
 
+from helpers.analysis.measure import kernel_times
 from helpers.benchmark.cases import CASES, Case
-from helpers.data import Batch
+from helpers.data.batches import Batch
 from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
-from helpers.measure import kernel_times
-from helpers.model import GPT, build_model
-from helpers.optimizers import make_optimizer
+from helpers.model.gpt import GPT, build_model
 from helpers.sizes import VOCABULARY, Size
-from helpers.step import EAGER_STEPS, TrainStep, side_stream
+from helpers.training.optimizers import make_optimizer
+from helpers.training.step import EAGER_STEPS, TrainStep, side_stream
 
 READY, ROW = "@ready", "@row "
 LR = 1e-4

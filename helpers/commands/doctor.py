@@ -2,8 +2,8 @@
 
 import argparse
 
-from helpers.hardware import Machine, detect, report_line
-from helpers.ladder import choose
+from helpers.hardware.choice import choose
+from helpers.hardware.machine import Machine, detect, report_line
 
 
 def report(machine: Machine) -> str:

@@ -20,8 +20,8 @@ from pathlib import Path
 
 import torch
 
-from helpers import hardware, te_probe
 from helpers.errors import SettingError, UnavailableError
+from helpers.hardware import machine, te_probe
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = [f"transformer-engine{part}" for part in ("", "-torch", "-cu12", "-cu13")]
@@ -81,7 +81,7 @@ def main(args: argparse.Namespace) -> int:
     release = args.release or pinned_release()
     if not re.fullmatch(r"\d+\.\d+\.\d+(\.post\d+)?", release):
         raise SettingError(f"{release!r} is not a release. Write it as {pinned_release()}.")
-    capability = hardware.compute_capability(hardware.default_device())
+    capability = machine.compute_capability(machine.default_device())
     usable = sys.platform == "linux" and (capability or (0, 0)) >= te_probe.TRIALS["bf16"][0]
     if not (usable or args.force):
         print(
@@ -90,7 +90,7 @@ def main(args: argparse.Namespace) -> int:
             "say for a container image, add --force."
         )
         return 0
-    installed = hardware.package_version("transformer-engine")
+    installed = machine.package_version("transformer-engine")
     if installed and args.release in (None, installed) and import_problem() is None:
         print(f"Transformer Engine {installed} is already installed, and it loads.")
         return 0
@@ -177,7 +177,7 @@ def compile_jobs() -> int:
 def build_environment(headers: Path, jobs: str) -> dict[str, str]:
     """The variables under which TE's build finds its headers without a CUDA toolkit."""
     includes = [*sorted(headers.glob("nvidia/*/include")), *headers.glob("nvidia/*/include/cccl")]
-    from_pip = any(hardware.package_version(f"nvidia-cuda-runtime{end}") for end in ("", "-cu12"))
+    from_pip = any(machine.package_version(f"nvidia-cuda-runtime{end}") for end in ("", "-cu12"))
 
     def prepend(name: str, *paths: object) -> str:
         return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(name)]))
@@ -195,7 +195,7 @@ def build_environment(headers: Path, jobs: str) -> dict[str, str]:
 
 def import_problem() -> str | None:
     """Why TE does not load, or None. A fresh process: a failed import cannot be undone."""
-    script = "from helpers.te_probe import load; print('problem:', load().reason)"
+    script = "from helpers.hardware.te_probe import load; print('problem:', load().reason)"
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=False
     )

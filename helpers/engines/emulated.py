@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from helpers.engines.plain import LINEARS, Block, Linear
-from helpers.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
-from helpers.recipes import Recipe, get_recipe
-from helpers.scaling import DelayedScale
+from helpers.numerics.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
+from helpers.numerics.recipes import Recipe, get_recipe
+from helpers.numerics.scaling import DelayedScale
 from helpers.sizes import Size
 
 

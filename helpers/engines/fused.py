@@ -14,9 +14,9 @@ from torch import Tensor
 from helpers.engines import fp8_ops as ops
 from helpers.engines.fp8_ops import DTYPES, Fp8, Norm, Slot
 from helpers.engines.plain import LINEARS, Block
-from helpers.quantizers import ROLES
-from helpers.recipes import Recipe
-from helpers.scaling import DelayedScale
+from helpers.numerics.quantizers import ROLES
+from helpers.numerics.recipes import Recipe
+from helpers.numerics.scaling import DelayedScale
 from helpers.sizes import Size
 
 TENSORS = [*(f"{linear}.{role}" for linear in LINEARS for role in ROLES), "gelu.input"]

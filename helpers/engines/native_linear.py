@@ -7,8 +7,8 @@ from torch import Tensor
 
 from helpers.engines import fp8_ops as ops
 from helpers.engines.fp8_ops import DTYPES
-from helpers.recipes import Recipe
-from helpers.te_probe import Trial, judge
+from helpers.engines.trials import Trial, judge
+from helpers.numerics.recipes import Recipe
 
 
 def cast(x: Tensor, fmt: str) -> tuple[ops.Fp8, ops.Fp8]:

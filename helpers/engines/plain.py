@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from helpers.recipes import Recipe
-from helpers.scaling import DelayedScale
+from helpers.numerics.recipes import Recipe
+from helpers.numerics.scaling import DelayedScale
 from helpers.sizes import Size
 
 LINEARS = ("qkv", "proj", "fc1", "fc2")

@@ -10,8 +10,8 @@ from transformer_engine.common import recipe as te_recipes
 
 from helpers.engines.plain import Block
 from helpers.errors import SettingError
-from helpers.recipes import Recipe
-from helpers.scaling import DelayedScale
+from helpers.numerics.recipes import Recipe
+from helpers.numerics.scaling import DelayedScale
 from helpers.sizes import Size
 
 

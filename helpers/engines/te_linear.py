@@ -8,7 +8,7 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 
 from helpers.engines.te import te_recipe
-from helpers.recipes import Recipe
+from helpers.numerics.recipes import Recipe
 
 
 @functools.cache

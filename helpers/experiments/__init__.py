@@ -12,7 +12,7 @@ from typing import Any
 
 from helpers import recorded
 from helpers.errors import SettingError, UnavailableError, one_of
-from helpers.hardware import detect, environment
+from helpers.hardware.machine import detect, environment
 
 
 def names() -> list[str]:

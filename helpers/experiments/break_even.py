@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from helpers.measure import time_ms
+from helpers.analysis.measure import time_ms
 
 TOKENS = 16384
 WIDTHS = (128, 256, 384, 512, 768, 1024, 2048, 4096)

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any
 
-from helpers import memory
+from helpers.analysis import memory
 from helpers.benchmark.runner import run_jobs
 from helpers.benchmark.worker import Job
 from helpers.sizes import get_size

@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from helpers import corpus
-from helpers.data import Data
+from helpers.data import corpus
+from helpers.data.batches import Data
 from helpers.errors import UnavailableError, one_of
-from helpers.run import Run
-from helpers.training import train
+from helpers.training.loop import train
+from helpers.training.run import Run
 
 SIZE, STEPS, SEEDS = "mini", 2000, (0, 1, 2)
 CASES: dict[str, dict[str, Any]] = {

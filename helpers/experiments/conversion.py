@@ -9,9 +9,9 @@ import torch
 from helpers.assessment.layer_errors import Call
 from helpers.assessment.model_copy import default_loss
 from helpers.assessment.step_cost import Workload, estimate, time_and_peak
-from helpers.conversion import convert
-from helpers.hardware import detect
-from helpers.pretrained import quiet_transformers
+from helpers.conversion.converter import convert
+from helpers.hardware.machine import detect
+from helpers.serving.pretrained import quiet_transformers
 
 CONTEXT = 1024
 # Each model's class in transformers, its configuration, and the sequences in a batch.

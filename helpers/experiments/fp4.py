@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from helpers.experiments.convergence import paired_runs
-from helpers.recipes import RECIPES
+from helpers.numerics.recipes import RECIPES
 
 STEPS = 700
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.measure import kernel_times, saved_tensors, time_ms
+from helpers.analysis.measure import kernel_times, saved_tensors, time_ms
 
 # Wide enough for the matmuls to outweigh everything else, so that FP8 can win.
 WIDTH, HEADS, BATCH, TIME = 4096, 32, 8, 1024

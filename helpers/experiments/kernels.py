@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from helpers.measure import kernels, relative_error
+from helpers.analysis.measure import kernels, relative_error
 
 
 def measure() -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from helpers.synthetic import reversal_task
-from helpers.training import train
+from helpers.data.synthetic import reversal_task
+from helpers.training.loop import train
 
 STEPS = 40
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from helpers.analysis.measure import time_ms
 from helpers.experiments.throughput import DTYPES, fp8_matmul
-from helpers.hardware import detect
-from helpers.measure import time_ms
+from helpers.hardware.machine import detect
 
 # A served model reads each weight once per token, from main memory. One matrix used over and over
 # would be read partly from the L2 cache (50 MB on an H100), so several take turns.

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from helpers.measure import saved_tensors
-from helpers.model import build_model
+from helpers.analysis.measure import saved_tensors
+from helpers.model.gpt import build_model
 from helpers.sizes import Size
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from helpers.analysis.measure import relative_error
 from helpers.engines.emulated import EmulatedLinear
-from helpers.measure import relative_error
-from helpers.recipes import Recipe
+from helpers.numerics.recipes import Recipe
 
 WIDTH, STEPS = 256, 60
 RECIPE = Recipe(margin=1, history=8)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.hardware import Machine, detect
-from helpers.measure import relative_error, time_ms
+from helpers.analysis.measure import relative_error, time_ms
+from helpers.hardware.machine import Machine, detect
 
 DTYPES = {
     "fp32": torch.float32,

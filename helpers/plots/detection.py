@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 
-from helpers.hardware import Machine
+from helpers.hardware.machine import Machine
 from helpers.plots import COLORS
 from helpers.recorded import Result
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from helpers.formats import FORMATS, round_to
+from helpers.numerics.formats import FORMATS, round_to
 from helpers.plots import COLORS, NEUTRALS
 from helpers.recorded import Result
 

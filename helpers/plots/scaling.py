@@ -9,7 +9,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from helpers.formats import FORMATS
+from helpers.numerics.formats import FORMATS
 from helpers.plots import COLORS, NEUTRALS
 from helpers.plots.formats import histogram
 from helpers.recorded import Result

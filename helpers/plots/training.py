@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
 
-from helpers.diagnostics import ScaleTrace
-from helpers.formats import FORMATS
+from helpers.analysis.diagnostics import ScaleTrace
+from helpers.numerics.formats import FORMATS
 from helpers.plots import COLORS, NEUTRALS, table
 from helpers.recorded import Result
-from helpers.run import Run
+from helpers.training.run import Run
 
 Row = Mapping[str, Any]
 LOSS = "loss (nats per byte)"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers.errors import UnavailableError
-from helpers.hardware import environment
+from helpers.hardware.machine import environment
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,7 +9,7 @@ from run_checks import FIXTURES, LOOPBACK, interrupt_after, output_of, torchrun,
 from safetensors.torch import load_file
 
 import helpers
-from helpers.checkpoint import FILE
+from helpers.training.checkpoint import FILE
 
 pytestmark = pytest.mark.gpu
 
@@ -141,7 +141,7 @@ def test_a_cuda_build_without_nccl_trains_over_gloo(tmp_path):
         "import torch.distributed as dist, helpers\n"
         "from engine_checks import SIZE, TASK\n"
         "dist.is_nccl_available = lambda: False\n"
-        "with helpers.distributed.process_group():\n"
+        "with helpers.training.distributed.process_group():\n"
         "    assert dist.get_backend() == 'gloo'\n"
         f"    helpers.train(TASK, 'fp8', 'emulated', SIZE, 6, out={str(tmp_path / 'run')!r})\n"
     )

@@ -6,10 +6,10 @@ from conversion_checks import ConversionChecks, gradients, language_model, mlp
 from torch import nn
 
 import helpers
-from helpers.engines.linears import switch
+from helpers.analysis.measure import kernels, relative_error
+from helpers.conversion.linears import switch
 from helpers.errors import UnavailableError
-from helpers.measure import kernels, relative_error
-from helpers.recipes import RECIPES
+from helpers.numerics.recipes import RECIPES
 
 pytestmark = pytest.mark.gpu
 

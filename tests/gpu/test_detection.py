@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from helpers import hardware, ladder, te_probe
 from helpers.experiments import kernels
+from helpers.hardware import choice as ladder
+from helpers.hardware import machine as hardware
+from helpers.hardware import te_probe
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 

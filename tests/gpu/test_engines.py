@@ -4,9 +4,9 @@ from block_reference import errors_against_reference
 from engine_checks import SIZE, TASK, DelayedScalingChecks, EngineChecks, build, on_device
 
 import helpers
+from helpers.analysis.measure import kernels, relative_error, saved_tensors
 from helpers.engines.emulated import EmulatedLinear
 from helpers.errors import CourseError
-from helpers.measure import kernels, relative_error, saved_tensors
 
 pytestmark = pytest.mark.gpu
 
@@ -141,7 +141,7 @@ class TestFused:
 
     def test_scale_updates_equal_the_plain_ones(self):
         from helpers.engines import fp8_ops
-        from helpers.scaling import DelayedScale
+        from helpers.numerics.scaling import DelayedScale
 
         torch.manual_seed(0)
         ours = DelayedScale(torch.ones(3, device="cuda"), torch.zeros(5, 3, device="cuda"))

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import helpers
-from helpers import compiled
-from helpers.hardware import Machine
-from helpers.measure import relative_error
-from helpers.quantizers import QUANTIZERS
-from helpers.recipes import RECIPES
+from helpers.analysis.measure import relative_error
+from helpers.numerics import compiled
+from helpers.numerics.quantizers import QUANTIZERS
+from helpers.numerics.recipes import RECIPES
 
 pytestmark = pytest.mark.gpu
 
@@ -52,7 +51,7 @@ def test_compiled_quantizers_round_as_eager_ones_do(name, role):
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
 def test_a_gpu_without_bf16_follows_a_fast_recipe_uncompiled(name, monkeypatch):
-    monkeypatch.setattr(compiled, "detect", lambda: Machine("cuda", "T4", (7, 5)))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     monkeypatch.setattr(compiled, "compiled_in_fp32", lambda: pytest.fail("it compiled"))
     x = sample()
     fast, eager = cast(name, "input", fast=True)(x, True), cast(name, "input")(x.float(), True)

@@ -1,8 +1,8 @@
 import pytest
 
 import helpers
-from helpers.diagnostics import ScaleTrace
-from helpers.validation import compare_logits, held_out_logits, twin
+from helpers.analysis.diagnostics import ScaleTrace
+from helpers.analysis.validation import compare_logits, held_out_logits, twin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 

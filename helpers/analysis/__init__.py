@@ -1,0 +1,1 @@
+"""Ways to look at a computation: its kernels, memory, rounding errors and predictions."""

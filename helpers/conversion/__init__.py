@@ -1,0 +1,1 @@
+"""Someone else's model, in FP8. Start at `converter`."""

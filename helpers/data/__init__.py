@@ -1,0 +1,1 @@
+"""Text in, batches out. `batches.Data` is what each of the other modules returns."""

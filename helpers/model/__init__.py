@@ -1,0 +1,1 @@
+"""The course's GPT, and generating text from it. Its blocks come from `engines`."""

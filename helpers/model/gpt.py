@@ -1,0 +1,149 @@
+"""The mini GPT. One definition and one set of parameter names serve every engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from helpers.engines import block_class
+from helpers.engines.plain import Block, LayerNorm
+from helpers.errors import SettingError, at_least, explain_out_of_memory, one_of
+from helpers.hardware.choice import PRECISIONS, Choice, choose
+from helpers.numerics.recipes import PLAIN_PRECISIONS, Recipe, check_precision, get_recipe
+from helpers.numerics.scaling import DelayedScale
+from helpers.randomness import private_random_state
+from helpers.sizes import VOCABULARY, Size, get_size
+
+ACTIVATION_DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+
+
+class GPT(nn.Module):
+    """Token ids [batch, time] in, FP32 logits [batch, time, 256] out. `build_model` makes one.
+
+    Weights are FP32 whatever the precision. Only the blocks' linear layers go below 16 bits.
+    """
+
+    def __init__(self, size: Size, choice: Choice, recipe: Recipe, seed: int = 0) -> None:
+        super().__init__()
+        self.size, self.choice, self.recipe = size, choice, recipe
+        self.dtype = ACTIVATION_DTYPES.get(choice.precision, torch.bfloat16)
+        if choice.engine == "emulated" and not recipe.fast:
+            self.dtype = torch.float32
+        # FP8 matmuls need a multiple of 16 rows. A coarser step also spares cuDNN from planning
+        # attention afresh at every length that generation passes through.
+        self.pad_to = 64 if choice.device == "cuda" and self.dtype != torch.float32 else 1
+        block = block_class(choice.engine)
+        with private_random_state(choice.device), torch.device(choice.device):
+            self.embedding = nn.Embedding(VOCABULARY, size.width)  # also the output head
+            self.positions = nn.Embedding(size.context, size.width)
+            self.blocks = nn.ModuleList(block(size, recipe, i) for i in range(size.layers))
+            self.norm = LayerNorm(size.width)
+        self.initialize(seed)
+
+    @torch.no_grad()
+    def initialize(self, seed: int) -> None:
+        """GPT-2's scheme, drawn on the CPU: a seed means the same weights on every device."""
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in self.named_parameters():
+            if weight.dim() == 2:
+                adds_to_stream = name.endswith(("proj.weight", "fc2.weight"))
+                std = 0.02 / (2 * self.size.layers) ** 0.5 if adds_to_stream else 0.02
+                weight.copy_(torch.randn(weight.shape, generator=generator)).mul_(std)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if tokens.dim() != 2 or not 0 < tokens.shape[1] <= self.size.context:
+            raise SettingError(
+                f"The tokens have shape {list(tokens.shape)}. "
+                f"Give [batch, time], with time from 1 to {self.size.context}."
+            )
+        time = tokens.shape[1]
+        x = (self.embedding(tokens) + self.positions.weight[:time]).to(self.dtype)
+        x = F.dropout(x, self.size.dropout, self.training)
+        if time % self.pad_to:  # attention is causal, so no real token sees the padding
+            x = F.pad(x, (0, 0, 0, -time % self.pad_to))
+        with self.block(0).context():
+            for block in self.blocks:
+                x = block(x)
+        return F.linear(self.norm(x[:, :time]), self.embedding.weight.to(self.dtype)).float()
+
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Mean cross-entropy, in nats per byte."""
+        return F.cross_entropy(self(tokens).flatten(0, 1), targets.flatten())
+
+    def block(self, index: int) -> Block:
+        block = self.blocks[index]
+        assert isinstance(block, Block)
+        return block
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
+
+    def scales(self) -> dict[str, DelayedScale]:
+        """Delayed-scaling state by names such as "blocks.0.fc1.grad", the same in every engine."""
+        return {
+            f"blocks.{index}.{name}": state
+            for index in range(self.size.layers)
+            for name, state in self.block(index).scales().items()
+        }
+
+    def prime_scales(self, tokens: Tensor, targets: Tensor, share: float = 1.0) -> None:
+        """Let delayed scaling see every tensor before a weight depends on it.
+
+        A scale starts at 1, which rounds small gradients to zero. One pass is not enough: a layer
+        learns its gradient's size only once the layer after it lets a gradient through.
+        `share` is the part of the batch that these tokens are, when several ranks divide it.
+        """
+        if not self.scales():
+            return
+        with private_random_state(self.choice.device), torch.enable_grad():
+            for _ in range(4):
+                (share * self.loss(tokens, targets)).backward()
+                self.zero_grad()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout, no gradients, and no trace left in the scales."""
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                self.eval()
+                yield
+        finally:
+            self.train(was_training)
+
+
+def build_model(
+    size: str | Size = "tiny",
+    precision: str = "fp8",
+    engine: str = "auto",
+    *,
+    recipe: str | Recipe | None = None,
+    seed: int = 0,
+) -> GPT:
+    """A GPT with fresh weights. `model.choice` says what will really run, and why."""
+    size = get_size(size)
+    at_least("seed", seed, 0)
+    choice = choose_for(precision, engine, recipe)
+    with explain_out_of_memory(f"building the model ({size.name})", "Choose a smaller size."):
+        return GPT(size, choice, get_recipe(recipe, choice.precision), seed)
+
+
+def choose_for(precision: str, engine: str, recipe: str | Recipe | None) -> Choice:
+    """The ladder's choice, allowing for recipes that only emulation can follow."""
+    if recipe is None or precision in PLAIN_PRECISIONS:
+        return choose(precision, engine)
+    recipe = get_recipe(recipe, precision)
+    precision = recipe.precision if precision == "auto" else precision
+    check_precision(recipe, one_of("precision", precision, PRECISIONS))
+    if not recipe.needs_emulation:
+        if precision == "nvfp4":
+            return choose(precision, engine)
+        return choose(precision, engine, recipe.scaling)
+    if engine in ("te", "fused"):
+        raise SettingError(f"The {engine} engine cannot follow {recipe}. Use engine='emulated'.")
+    choice = choose(precision, "emulated" if engine == "auto" else engine)
+    return replace(choice, reason="No kernel follows this recipe, so it is emulated.")

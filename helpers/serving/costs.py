@@ -1,0 +1,149 @@
+"""A roofline estimate of serving a 70B model. It is arithmetic: no such model was run.
+
+The shape is Llama 3.1 70B's, from `models/sku_list.py` in github.com/meta-llama/llama-models and
+`llama/model.py` in github.com/meta-llama/llama3. The GPUs' dense peaks and bandwidths are from
+`compute/accelerator/README.md` in github.com/stas00/ml-engineering. That page gives the B200
+192 GB, which is the 179 GiB of docs.vultr.com's HGX B200 hardware overview.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from helpers.errors import SettingError, at_least, one_of
+from helpers.serving.precisions import Plan, row_bytes
+
+WIDTH, LAYERS, KV_HEADS, HEAD, HIDDEN, VOCABULARY = 8192, 80, 8, 128, 28672, 128256
+# A block's matrices as (inputs, outputs): query, key and value; projection; the gated MLP's two.
+MATRICES = [
+    (WIDTH, WIDTH + 2 * KV_HEADS * HEAD),
+    (WIDTH, WIDTH),
+    (WIDTH, 2 * HIDDEN),
+    (HIDDEN, WIDTH),
+]
+LINEAR_WEIGHTS = LAYERS * sum(inputs * outputs for inputs, outputs in MATRICES)
+TABLE_BYTES = 2 * VOCABULARY * WIDTH  # the embedding in BF16, and the output head again
+GPU_COUNTS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    gib: float
+    tb_per_s: float
+    tflops: Mapping[str, float]  # dense, for each format that it has tensor cores for
+
+
+GPUS = {  # the SXM versions
+    "A100": Gpu(80, 2.0, {"bf16": 312, "int8": 624}),
+    "H100": Gpu(80, 3.35, {"bf16": 989, "int8": 1979, "fp8": 1979}),
+    "B200": Gpu(179, 8.0, {"bf16": 2250, "int8": 4500, "fp8": 4500, "nvfp4": 9000, "mxfp4": 9000}),
+}
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    prompt: int  # tokens in a request
+    reply: int  # tokens generated for it
+    user_speed: float  # tokens a second that each user must get
+    bandwidth_share: float  # of the peak, that kernels reach
+    compute_share: float
+    memory_share: float  # for the weights and the cache; the rest is working space
+    split_share: float  # of the speed, that communication leaves each time the GPUs double
+    overhead_ms: float  # in every step: norms, casts, sampling, launches
+
+    def __post_init__(self) -> None:
+        at_least("prompt", self.prompt, 1)
+        at_least("reply", self.reply, 1)
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise SettingError(f"{field.name} is {value!r}. Give a number, 0 or more.")
+            if field.name.endswith("share") and not 0 < value <= 1:
+                raise SettingError(f"{field.name} is {value!r}. Give a share above 0, up to 1.")
+
+
+def get_gpu(name: str) -> Gpu:
+    return GPUS[one_of("GPU", name, GPUS)]
+
+
+def weight_bytes(plan: Plan) -> float:
+    if plan.keep:
+        raise SettingError("The estimate gives every layer the same scheme. Leave keep out.")
+    block = sum(outputs * row_bytes(inputs, plan.weights) for inputs, outputs in MATRICES)
+    return LAYERS * block + 2 * TABLE_BYTES
+
+
+def kv_bytes(plan: Plan) -> float:
+    """For one token."""
+    return 2 * LAYERS * KV_HEADS * row_bytes(HEAD, plan.kv)
+
+
+def arithmetic(gpu: str, plan: Plan) -> str:
+    """A matmul is fast only if both operands share a format that the GPU has tensor cores for.
+
+    Otherwise its weights are stored small, and widened to BF16 as they are read.
+    """
+    weights, activations = (scheme.split("-")[0] for scheme in (plan.weights, plan.activations))
+    return weights if weights == activations and weights in get_gpu(gpu).tflops else "bf16"
+
+
+def users_that_fit(gpu: str, count: int, plan: Plan, given: Assumptions) -> int:
+    """Each has room for a whole prompt and reply."""
+    at_least("count", count, 1)
+    free = count * get_gpu(gpu).gib * 2**30 * given.memory_share - weight_bytes(plan)
+    return max(0, int(free / ((given.prompt + given.reply) * kv_bytes(plan))))
+
+
+def step_seconds(
+    gpu: str, count: int, plan: Plan, users: int, given: Assumptions
+) -> dict[str, float]:
+    """The parts of the time in which every user gets one token, with `count` GPUs as one."""
+    at_least("count", count, 1)
+    at_least("users", users, 1)
+    card, together = get_gpu(gpu), count * given.split_share ** math.log2(count)
+    bandwidth = together * given.bandwidth_share * card.tb_per_s * 1e12
+    flops = {name: together * given.compute_share * t * 1e12 for name, t in card.tflops.items()}
+
+    def linears(tokens: int) -> float:
+        reading = (weight_bytes(plan) - TABLE_BYTES) / bandwidth  # the embedding is only looked up
+        return max(reading, 2 * LINEAR_WEIGHTS * tokens / flops[arithmetic(gpu, plan)])
+
+    causal_attention = 2 * LAYERS * WIDTH * given.prompt**2 / flops["bf16"]
+    return {
+        "linear layers": linears(users),
+        "reading the cache": users * (given.prompt + given.reply / 2) * kv_bytes(plan) / bandwidth,
+        # A user leaves after `reply` steps, and the prompt of the next one holds everybody up.
+        "new prompts": users / given.reply * (linears(given.prompt) + causal_attention),
+        "overhead": given.overhead_ms / 1000,
+    }
+
+
+@dataclass(frozen=True)
+class Deployment:
+    count: int  # GPUs
+    users: int
+    user_speed: float  # tokens a second
+    limit: str  # what keeps one more user out: "memory" or "speed"
+
+    @property
+    def per_gpu(self) -> float:
+        """Generated tokens a second."""
+        return self.users * self.user_speed / self.count
+
+
+def best(gpu: str, plan: Plan, given: Assumptions) -> Deployment | None:
+    """The GPUs and users that give most tokens a GPU; None if nothing fits and is fast enough."""
+    found = []
+    for count in GPU_COUNTS:
+        room = users_that_fit(gpu, count, plan, given)
+
+        def speed(users: int, count: int = count) -> float:
+            return 1 / sum(step_seconds(gpu, count, plan, users, given).values())
+
+        # Each further user slows the others but adds to the total, so take as many as can be had.
+        users = bisect_right(range(1, room + 1), -given.user_speed, key=lambda n: -speed(n))
+        if users:
+            limit = "memory" if users == room else "speed"
+            found.append(Deployment(count, users, speed(users), limit))
+    return max(found, key=lambda deployment: deployment.per_gpu, default=None)

@@ -1,0 +1,208 @@
+"""A pretrained language model and real text to run it on: GPT-2, or a stand-in of its kind."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from helpers.data.batches import Data
+from helpers.data.corpus import course_text, offline
+from helpers.errors import SettingError, UnavailableError, at_least
+from helpers.model.gpt import GPT
+from helpers.randomness import private_random_state
+from helpers.sizes import VOCABULARY, get_size
+from helpers.training.loop import train
+
+REPOSITORY = "openai-community/gpt2"
+STAND_IN_SIZE, STAND_IN_STEPS = get_size("tiny", layers=3, context=128, batch=8), 150
+# The parts of a block, by the course's names and by those of transformers.
+LINEARS = {"qkv": "attn.c_attn", "proj": "attn.c_proj", "fc1": "mlp.c_fc", "fc2": "mlp.c_proj"}
+NORMS = {"norm1": "ln_1", "norm2": "ln_2"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pretrained:
+    name: str  # for captions
+    is_gpt2: bool
+    model: Any  # a `transformers.GPT2LMHeadModel` either way: FP32, on the CPU, in eval mode
+    data: Data
+    encode: Callable[[str], list[int]]
+    decode: Callable[[list[int]], str]
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model takes: 1024 tokens, or 128 in the stand-in."""
+        return int(self.model.config.n_positions)
+
+    def tokens(self, sequences: int = 4, length: int = 128, *, split: str = "val") -> Tensor:
+        """Token ids [sequences, length], spread evenly through the "val" or the "train" text."""
+        at_least("sequences", sequences, 1)
+        at_least("length", length, 1)
+        if split not in ("train", "val"):
+            raise SettingError(f"Unknown split {split!r}. Choose one of: train, val.")
+        if length > self.context:
+            raise SettingError(f"{self.name} takes {self.context} tokens at most. Lower length.")
+        text = getattr(self.data, split).numpy().tobytes().decode(errors="ignore")
+        ids = torch.tensor(self.encode(text))
+        if len(ids) < sequences * length:
+            raise SettingError(
+                f"The {split} part of {self.data.name} has {len(ids)} tokens, "
+                f"not {sequences} x {length}. Ask for fewer, or use more text."
+            )
+        gap = len(ids) // sequences
+        return ids[: sequences * gap].view(sequences, gap)[:, :length].contiguous()
+
+    def linears(self) -> dict[str, nn.Module]:
+        """The blocks' linear layers, by names such as "blocks.0.fc2", as in the course's GPT.
+
+        They are transformers' `Conv1D`, whose weight is [inputs, outputs]: `nn.Linear`'s transpose.
+        """
+        return {
+            f"blocks.{index}.{ours}": block.get_submodule(theirs)
+            for index, block in enumerate(self.model.transformer.h)
+            for ours, theirs in LINEARS.items()
+        }
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor) -> Tensor:
+        """[sequences, length, vocabulary]."""
+        return self.model(tokens.to(self.model.device), use_cache=False).logits
+
+    @torch.no_grad()
+    def activations(self, tokens: Tensor) -> dict[str, Tensor]:
+        """What each of `linears()` is given, as [sequences * length, channels]."""
+        seen: dict[str, Tensor] = {}
+
+        def keep(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+            seen[name] = args[0].flatten(0, 1)
+
+        hooks = [m.register_forward_pre_hook(partial(keep, n)) for n, m in self.linears().items()]
+        try:
+            self.model.transformer(tokens.to(self.model.device), use_cache=False)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return seen
+
+    def __repr__(self) -> str:
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        return f"{self.name}, {weights / 1e6:.1f} million weights, on {self.data.name}"
+
+
+def load(data: Data | None = None) -> Pretrained:
+    """GPT-2 (a 550 MB download, once), with `data` or the course's text.
+
+    Where it cannot be had, this says so and briefly trains the course's own GPT instead.
+    FP8_COURSE_OFFLINE allows only a cached copy; FP8_COURSE_PROFILE=quick takes the stand-in.
+    """
+    if not isinstance(data, Data | None):
+        raise SettingError(f"data is a {type(data).__name__}. Pass helpers.load_text(path).")
+    data = data or course_text()
+    if os.environ.get("FP8_COURSE_PROFILE") == "quick":
+        why = "FP8_COURSE_PROFILE is quick"
+    else:
+        try:
+            return gpt2(data)
+        except UnavailableError:
+            raise
+        except Exception as error:  # the hub, its HTTP client and a torn file each have their own
+            why = f"the download failed with {type(error).__name__}; check the network and the disk"
+            why = "it is not cached, and FP8_COURSE_OFFLINE is set" if offline() else why
+    print(
+        f"GPT-2 was not loaded ({why}).\n"
+        f"The course's own GPT stands in, trained for {STAND_IN_STEPS} steps. "
+        "Its outliers are far milder."
+    )
+    return stand_in(data)
+
+
+def gpt2(data: Data) -> Pretrained:
+    with quiet_transformers() as transformers:
+        source = cached_folder() if offline() else REPOSITORY
+        model, tokenizer = (
+            kind.from_pretrained(source)
+            for kind in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer)
+        )
+    if len(tokenizer) != model.config.vocab_size:  # missing files give an empty one, not an error
+        raise OSError("The tokenizer is incomplete.")
+    encode = partial(tokenizer.encode, verbose=False)  # or it warns of any text beyond the context
+    return Pretrained("GPT-2", True, model.float().eval(), data, encode, tokenizer.decode)
+
+
+def cached_folder() -> str:
+    """Loading by name would go online for the client's own metadata, even with local_files_only."""
+    from huggingface_hub import try_to_load_from_cache
+
+    weights = try_to_load_from_cache(REPOSITORY, "model.safetensors")
+    if not isinstance(weights, str):
+        raise FileNotFoundError(REPOSITORY)
+    return os.path.dirname(weights)
+
+
+def stand_in(data: Data) -> Pretrained:
+    steps = STAND_IN_STEPS
+    run = train(data, "fp32", size=STAND_IN_SIZE, steps=steps, eval_every=steps, progress=False)
+    return Pretrained(
+        "the stand-in GPT",
+        False,
+        as_gpt2(run.model),
+        data,
+        lambda text: list(text.encode()),
+        lambda ids: bytes(map(int, ids)).decode(errors="replace"),
+    )
+
+
+def as_gpt2(gpt: GPT) -> Any:
+    """The course's GPT is GPT-2's architecture without biases, so its weights fit that class."""
+    size = gpt.size
+    with quiet_transformers() as transformers, private_random_state("cpu"):
+        config = transformers.GPT2Config(
+            vocab_size=VOCABULARY,
+            n_positions=size.context,
+            n_embd=size.width,
+            n_layer=size.layers,
+            n_head=size.heads,
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        model = transformers.GPT2LMHeadModel(config)  # its biases start at zero
+    body = model.transformer
+    for ours, theirs in (gpt.embedding, body.wte), (gpt.positions, body.wpe), (gpt.norm, body.ln_f):
+        theirs.load_state_dict(ours.state_dict())
+    for source, block in zip(gpt.blocks, body.h, strict=True):
+        for name, place in NORMS.items():
+            block.get_submodule(place).load_state_dict(getattr(source, name).state_dict())
+        for name, place in LINEARS.items():
+            block.get_submodule(place).weight.data.copy_(getattr(source, name).weight.detach().T)
+    return model.eval()
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """The transformers package, without its progress bars, advice and warnings for a while."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                import transformers
+            except ImportError as error:
+                raise UnavailableError(
+                    f"Pretrained models need transformers ({error}). Run: pip install transformers"
+                ) from None
+            bars = transformers.logging.is_progress_bar_enabled()
+            transformers.logging.disable_progress_bar()
+            try:
+                yield transformers
+            finally:
+                if bars:
+                    transformers.logging.enable_progress_bar()
+    finally:
+        logging.disable(disabled)

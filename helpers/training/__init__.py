@@ -1,0 +1,1 @@
+"""The GPT's training loop, and its checkpoints. Start at `loop`."""

@@ -1,0 +1,159 @@
+"""The checkpoint file: one safetensors file of plain tensors and JSON, written atomically.
+
+docs/training.md lists what it holds. Every released version must stay readable: tests/fixtures/
+keeps a run saved in each.
+"""
+
+import json
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from helpers.errors import CheckpointError
+from helpers.numerics.recipes import Recipe
+from helpers.sizes import Size
+
+FILE = "checkpoint.safetensors"
+FORMAT, VERSION = "fp8-course", 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides a run's losses, and so must stay the same when it resumes."""
+
+    text: str  # a digest
+    precision: str
+    size: Size
+    recipe: Recipe
+    steps: int
+    seed: int
+    optimizer: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: Settings
+    state: dict[str, Any]  # whatever is not a tensor, ready for JSON
+    tensors: dict[str, Tensor]  # on the CPU
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    def write(self, folder: Path) -> None:
+        """Whenever this is cut short, the folder holds the last checkpoint or this one, whole."""
+        content = {"settings": asdict(self.settings), "state": self.state}
+        run = json.dumps(content, default=lambda number: number.item())  # NumPy's numbers
+        header = {"format": FORMAT, "version": str(VERSION), "run": run}
+        header["crc32"] = checksum(run, self.tensors)
+        # A folder, because safetensors makes temporary files of its own, which a kill would strand.
+        scratch = folder / "checkpoint.partial"
+        try:
+            scratch.mkdir(exist_ok=True)
+            save_file(self.tensors, scratch / FILE, header)
+            with suppress(OSError):  # follow the umask, where the disk has permissions at all
+                (scratch / FILE).chmod(scratch.stat().st_mode & 0o666)
+            flush(scratch / FILE, os.O_RDWR)
+            os.replace(scratch / FILE, folder / FILE)
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]
+            mib = sum(tensor.nbytes for tensor in self.tensors.values()) / 2**20
+            raise CheckpointError(
+                f"Cannot save step {self.step} in {folder}: {cause}. Any earlier checkpoint is "
+                f"intact. Make room to write {mib:.1f} MiB there, then use resume=True (--resume)."
+            ) from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):  # so that the rename outlasts a power cut; Windows cannot do this
+            flush(folder, os.O_RDONLY)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint":
+        path = folder / FILE
+        try:
+            path.open("rb").close()  # safetensors reports every failure to open as a missing file
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+                check_version(path, header)
+                # Cloned, because a mapped file must not be replaced or changed while it is in use.
+                names = file.keys()
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+        except (FileNotFoundError, NotADirectoryError):
+            raise CheckpointError(
+                f"{folder} holds no {FILE}. Give the folder that was passed as out (--out)."
+            ) from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error}. Check the path.") from None
+        except SafetensorError as error:
+            raise damaged(path, str(error)) from None
+        if header.get("crc32") != checksum(header.get("run", ""), tensors):
+            raise damaged(path, "its checksum is wrong")
+        content = json.loads(header["run"])
+        return cls(rebuild(Settings, content["settings"]), content["state"], tensors)
+
+
+def damaged(path: Path, sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated or damaged ({sign}). Copy it again, or train in a new folder."
+    )
+
+
+def flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(run: str, tensors: dict[str, Tensor]) -> str:
+    crc = zlib.crc32(run.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.reshape(-1).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def check_version(path: Path, header: dict[str, str]) -> None:
+    if header.get("format") != FORMAT:
+        raise CheckpointError(f"{path} was not saved by this course. Give another folder.")
+    if header.get("version") != str(VERSION):
+        raise CheckpointError(
+            f"{path} has format version {header.get('version')}, and this copy of the course "
+            f"reads up to {VERSION}. Update the course."
+        )
+
+
+def rebuild(kind: Any, value: Any) -> Any:
+    """Undo `asdict` and JSON. A field that is newer than the file takes its default."""
+    if not is_dataclass(kind):
+        return tuple(value) if isinstance(value, list) else value
+    types = {field.name: field.type for field in fields(kind)}
+    if unknown := sorted(value.keys() - types.keys()):
+        raise CheckpointError(
+            f"The run was saved with a setting that this copy of the course lacks "
+            f"({', '.join(unknown)}). Update the course."
+        )
+    make: Any = kind
+    return make(**{name: rebuild(types[name], part) for name, part in value.items()})
+
+
+def differences(saved: Any, asked: Any) -> list[str]:
+    """Each setting that differs, in words."""
+    found = []
+    for field in fields(saved):
+        old, new = getattr(saved, field.name), getattr(asked, field.name)
+        if is_dataclass(old):
+            found += differences(old, new)
+        elif old != new:
+            detail = "another text" if field.name == "text" else f"{field.name}={old}, not {new}"
+            found.append(detail)
+    return found

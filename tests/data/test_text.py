@@ -1,0 +1,126 @@
+import codecs
+import gzip
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import load_text
+from helpers.data.text import SAMPLE
+
+LINES = {
+    "english": "The cat sat on the mat.",
+    "french": "« Où est l’œuf ? » — 5 €, déjà payé…",
+    "russian": "Кошка сидит на ковре.",
+    "arabic": "القطة على السجادة",
+    "punjabi": "ਬਿੱਲੀ ਦਰੀ ਉੱਤੇ ਬੈਠੀ ਹੈ",
+    "chinese": "一只猫说：“我坐在垫子上。”",
+    "emoji": "🐈 on 𝔪𝔞𝔱",
+}
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+ENGLISH = f"{LINES['english']}\n" * 50
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("my téxts") / "naïve 文本 (1).txt"
+
+    def write_and_load(content, **options):
+        path.write_bytes(content)
+        return load_text(str(path), **options)
+
+    return write_and_load
+
+
+@pytest.mark.parametrize("script", LINES)
+def test_every_way_of_saving_a_text_gives_the_same_tokens(load, script):
+    text = f"{LINES[script]}\n" * 50
+    for encoding in "utf-8", *WIDE:
+        for mark in "", "\ufeff":
+            for ending in "\n", "\r\n", "\r":
+                data = load((mark + text.replace("\n", ending)).encode(encoding))
+                assert data.text == text, (encoding, mark, ending)
+                assert bytes([*data.train.tolist(), *data.val.tolist()]) == text.encode()
+
+
+@given(
+    st.text(st.characters(exclude_categories=["Cc", "Cs"]), max_size=60),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+@settings(max_examples=150)
+def test_any_line_survives(load, line, encoding, ending):
+    text = f"a line: {line}\n" * 80
+    assert load(text.replace("\n", ending).encode(encoding)).text == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_character_may_straddle_the_sample(load, encoding):
+    for shift in range(4):
+        text = "a" * shift + "🐈🐈🐈 \n" * (SAMPLE // 8)
+        assert load(text.encode(encoding)).text == text
+
+
+def test_tabs_page_breaks_and_terminal_colours_are_text(load):
+    text = "\x1b[1mname\x1b[0m\tvalue\f\n" * 50
+    assert load(text.encode()).text == text
+
+
+@pytest.mark.parametrize(("script", "encoding"), [("french", "cp1252"), ("russian", "cp1251")])
+def test_a_code_page_is_refused_until_it_is_named(load, script, encoding):
+    text = ENGLISH + LINES[script]
+    with pytest.raises(ValueError, match="line 51 has the byte.*Windows-1252.*encoding='cp1252'"):
+        load(text.encode(encoding))
+    assert load(text.encode(encoding), encoding=encoding).text == text
+    assert load(text.encode("utf-8-sig"), encoding=encoding).text == text  # a mark is proof
+
+
+BAD = {
+    "empty": (b"", "empty"),
+    "only a mark": (codecs.BOM_UTF16_LE, "empty"),
+    "blank": (b" \r\n" * 500, "blank"),
+    "short": (b"x" * 99, r"too short: 99 bytes.*needs \d+"),
+    "zeros": (bytes(5000), "binary"),
+    "noise": (np.random.default_rng(0).bytes(200_000), "binary"),
+    "token ids": (np.arange(5000, dtype=np.uint16).tobytes(), "binary"),
+    "floats": (np.random.default_rng(0).random(5000, np.float32).tobytes(), "binary"),
+    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary: a gzip file"),
+    "pdf": (b"%PDF-1.4\n" + ENGLISH.encode(), "binary: a PDF"),
+    "stray NUL": (ENGLISH.encode() + b"\0a", "NUL.*line 51"),
+    "late NUL": (ENGLISH.encode() * 100 + b"\0", "NUL.*line 5001"),
+    "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "middle of a character"),
+    "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "middle of a character"),
+    "mixed": ((ENGLISH + "é\n").encode() + "é a".encode("cp1252"), "line 52.*mixes encodings"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_a_file_that_is_not_usable_text_is_refused_with_the_cause(load, case):
+    content, cause = BAD[case]
+    with pytest.raises(ValueError, match=cause):
+        load(content)
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused(load, encoding):
+    with pytest.raises(ValueError, match="Unknown encoding"):
+        load(ENGLISH.encode(), encoding=encoding)
+
+
+def test_a_file_over_1_gib_is_refused_by_its_size_alone(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**30 + 1)  # sparse: had it been read, it would be called binary
+    with pytest.raises(ValueError, match="too large.*1 GiB"):
+        load_text(tmp_path / "huge")
+
+
+def test_what_is_not_a_file_is_refused(tmp_path):
+    causes = {tmp_path: "a folder", tmp_path / "missing": "Cannot read"}
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        causes[tmp_path / "pipe"] = "a pipe"
+    for path, cause in causes.items():
+        with pytest.raises(ValueError, match=cause):
+            load_text(path)
