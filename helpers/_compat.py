@@ -55,8 +55,41 @@ MOVED = {
 # another module. Under "module:function" are its keywords. Under "module:Class" are its
 # attributes, which are also its constructor's keywords and the keys of its pickles.
 RENAMED = {
+    "conversion": {
+        "plan": "_compat:plan",
+        "detect": "hardware.choice:detect",
+        "device_name": "hardware.choice:device_name",
+    },
+    "ladder": {"choose": "_compat:choose_by_scaling", "SCALINGS": "_compat:FP8_SCALINGS"},
+    "model": {"choose_for": "hardware.choice:choose"},
+    "plots.detection": {"ladder": "generations"},
     "compiled": {"detect": "hardware.machine:detect"},
 }
+
+# Released definitions that today's code has no use for.
+
+FP8_SCALINGS = ("delayed", "current", "block", "mx", "none")
+
+
+def choose_by_scaling(
+    precision: str = "auto", engine: str = "auto", scaling: str = "delayed", machine: Any = None
+) -> Any:
+    choice = load("hardware.choice")
+    load("errors").one_of("scaling", scaling, FP8_SCALINGS)
+    if precision == "auto" and scaling != "delayed":
+        precision, _ = choice.best_precision(machine or choice.detect(), engine, scaling, "block")
+    recipes = {"fp8": choice.Recipe(scaling), "fp4": "naive-fp4"}
+    return choice.choose(precision, engine, recipes.get(str(precision)), machine)
+
+
+def plan(model: Any, precision: str, engine: str, recipe: Any) -> tuple[Any, Any]:
+    device = load("conversion.converter").device_of(model)
+    choose = load("hardware.choice").choose
+    choice = choose(precision, engine, recipe, target="linear", device=device)
+    return choice, choice.recipe
+
+
+# The import hook.
 
 
 def load(path: str) -> Any:

@@ -23,6 +23,10 @@ class UnavailableError(CourseError, RuntimeError):
     """A request that this machine cannot run."""
 
 
+class NoKernelError(SettingError, UnavailableError):
+    """A request that only emulation can meet, made of another engine."""
+
+
 class OutOfMemoryError(CourseError, torch.OutOfMemoryError):
     """The model, or one step of it, does not fit."""
 

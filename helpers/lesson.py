@@ -26,7 +26,7 @@ def start() -> Machine:
     print(f"Running on {machine.name} with torch {torch.__version__}. FP8 here is {fp8}.")
     for note in machine.notes:
         print(note)
-    if machine.capability and machine.capability >= (8, 0) and not machine.has_te:
+    if machine.has_bf16 and not machine.has_te:
         print("This GPU can use Transformer Engine. To add it: python -m helpers install-te")
     return machine
 

@@ -53,7 +53,7 @@ class ModelCopy:
         self.original, self.compute_loss, self.make_optimizer = model, loss, optimizer
         self.device = next(model.parameters()).device
         on_gpu = self.device.type == "cuda"
-        self.native_bf16 = on_gpu and detect().at_least((8, 0))
+        self.native_bf16 = on_gpu and detect().has_bf16
         gc.collect()  # or garbage would count as memory that others hold
         self.others_bytes = torch.cuda.memory_allocated(self.device) if on_gpu else 0
         try:

@@ -7,7 +7,7 @@ from helpers.hardware.machine import Machine, detect, report_line
 
 
 def report(machine: Machine) -> str:
-    """The machine's description, then the rung of the ladder that each request lands on."""
+    """The machine's description, then what each request gets on it."""
     lines = [str(machine), ""]
     for precision in ("auto", "fp8", "bf16"):
         choice = choose(precision, machine=machine)

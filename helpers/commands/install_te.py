@@ -21,7 +21,8 @@ from pathlib import Path
 import torch
 
 from helpers.errors import SettingError, UnavailableError
-from helpers.hardware import machine, te_probe
+from helpers.hardware import machine
+from helpers.hardware.capabilities import BF16_CAPABILITY, dotted, too_old
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = [f"transformer-engine{part}" for part in ("", "-torch", "-cu12", "-cu13")]
@@ -82,12 +83,12 @@ def main(args: argparse.Namespace) -> int:
     if not re.fullmatch(r"\d+\.\d+\.\d+(\.post\d+)?", release):
         raise SettingError(f"{release!r} is not a release. Write it as {pinned_release()}.")
     capability = machine.compute_capability(machine.default_device())
-    usable = sys.platform == "linux" and (capability or (0, 0)) >= te_probe.TRIALS["bf16"][0]
+    usable = sys.platform == "linux" and not too_old(capability, BF16_CAPABILITY)
     if not (usable or args.force):
         print(
             "Transformer Engine was not installed: it needs Linux and an NVIDIA GPU of compute "
-            "capability 8.0 or more.\nThe course runs without it. To install it anyway, "
-            "say for a container image, add --force."
+            f"capability {dotted(BF16_CAPABILITY)} or more.\nThe course runs without it. "
+            "To install it anyway, say for a container image, add --force."
         )
         return 0
     installed = machine.package_version("transformer-engine")

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,10 +16,9 @@ from torch.nn.utils import parametrize
 from helpers.conversion.linears import Converted, conv1d_class, matrix, restore, switch
 from helpers.engines.emulated import EmulatedBlock
 from helpers.engines.plain import Block, Linear
-from helpers.errors import SettingError, UnavailableError, one_of
-from helpers.hardware.choice import ENGINES, PRECISIONS, Choice, choose
-from helpers.hardware.machine import detect, device_name
-from helpers.numerics.recipes import Recipe, check_precision, get_recipe
+from helpers.errors import SettingError
+from helpers.hardware.choice import Choice, choose
+from helpers.numerics.recipes import Recipe
 
 HEAD_NAMES = ("lm_head", "head", "classifier", "score", "qa_outputs")
 STACKS = (nn.ModuleList, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
@@ -93,7 +92,8 @@ def convert(
     if isinstance(model, torch.jit.ScriptModule):
         raise SettingError("A TorchScript model is compiled already. Convert the original.")
     layers = {name: module for name, module in model.named_modules() if is_linear(module)}
-    choice, settings = plan(model, precision, engine, recipe)
+    choice = choose(precision, engine, recipe, target="linear", device=device_of(model))
+    settings = choice.recipe
     reasons = reasons_to_leave(model, layers, keep, keep_head)
     multiple = 32 if settings.scaling in ("mx", "nvfp4") else 16
 
@@ -123,52 +123,10 @@ def convert(
     return model, Report(choice, settings, tuple(rows))
 
 
-def plan(
-    model: nn.Module, precision: str, engine: str, recipe: str | Recipe | None
-) -> tuple[Choice, Recipe]:
-    """The ladder's choice, given where the model sits and what a drop-in layer can do."""
-    one_of("precision", precision, PRECISIONS)
-    one_of("engine", engine, ("auto", *ENGINES))
+def device_of(model: nn.Module) -> torch.device:
+    """A GPU, if any of the model is on one."""
     devices = [weight.device for weight in model.parameters()] or [torch.device("cpu")]
-    device = next((device for device in devices if device.type == "cuda"), devices[0])
-    place = device.type, "no device" if device.type == "meta" else device_name(device)
-    machine = detect()
-    if precision == "auto":
-        fast = device.type == "cuda" and choose("auto").precision == "fp8"
-        precision = "fp8" if fast or engine not in ("auto", "torch") else "fp32"
-        if precision == "fp32":
-            why = "No FP8 kernel runs where the model sits. precision='fp8' would emulate one."
-            return Choice(*place, precision, "torch", why), get_recipe(None, precision)
-    settings = get_recipe("current" if recipe is None and precision == "fp8" else recipe, precision)
-    check_precision(settings, precision)
-    scaling = "current" if settings.scaling == "nvfp4" else settings.scaling
-
-    obstacle = ""
-    if precision in ("bf16", "fp16"):
-        obstacle = f"native {precision.upper()} is a job for torch.autocast"
-    elif settings.scaling == "delayed":
-        obstacle = "drop-in layers have kernels for recipe='current', not for delayed scaling"
-    elif settings.needs_emulation:
-        obstacle = "no kernel has this recipe"
-    elif device.type != machine.device:
-        obstacle = f"the model is on the {device.type}; move it to the GPU, then convert it"
-    if obstacle and precision != "fp32" and engine != "emulated":
-        if engine != "auto":
-            raise UnavailableError(
-                f"The {engine} engine cannot be used: {obstacle}. Or use engine='emulated'."
-            )
-        why = f"Emulated, with true rounding but no gain in speed: {obstacle}."
-        return Choice(*place, precision, "emulated", why), settings
-
-    # The ladder knows the fused block, which has delayed scaling. Its linear alone has current.
-    native = precision == "fp8" and scaling == "current"
-    if native and engine == "auto" and machine.fused and not machine.recipes["current"]:
-        why = f"PyTorch's FP8 matmul runs, and TE does not ({machine.recipes['current'].reason})."
-        return Choice(*place, precision, "fused", why), settings
-    if engine == "fused" and precision == "fp8" and not native:
-        raise SettingError("The fused engine's linears have current scaling only. Drop the recipe.")
-    choice = choose(precision, engine, "delayed" if engine == "fused" else scaling, machine)
-    return replace(choice, device=place[0], device_name=place[1]), settings
+    return next((device for device in devices if device.type == "cuda"), devices[0])
 
 
 def is_linear(module: nn.Module) -> bool:

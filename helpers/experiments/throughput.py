@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from helpers.analysis.measure import relative_error, time_ms
+from helpers.hardware.capabilities import BF16_CAPABILITY, FP8_CAPABILITY, FP16_CAPABILITY
 from helpers.hardware.machine import Machine, detect
 
 DTYPES = {
@@ -16,7 +17,9 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
 }
-TENSOR_CORES_SINCE = {"tf32": (8, 0), "fp16": (7, 0), "bf16": (8, 0), "fp8": (8, 9)}
+TENSOR_CORES_SINCE = dict(
+    tf32=BF16_CAPABILITY, fp16=FP16_CAPABILITY, bf16=BF16_CAPABILITY, fp8=FP8_CAPABILITY
+)
 BURST = 4  # matmuls per timing, so that launches overlap with the work
 
 

@@ -1,14 +1,23 @@
-"""The ladder: from what was asked for and what the machine can run, to what will run."""
+"""The one decision: from what was asked for and what the machine can run, to what will run."""
 
 from dataclasses import dataclass
 
-from helpers.errors import SettingError, UnavailableError, one_of
-from helpers.hardware.machine import FP8_CAPABILITY, NOT_TRIED, Machine, detect, too_old
-from helpers.hardware.te_probe import TRIALS, Trial
-from helpers.numerics.recipes import FP4_PRECISIONS, PLAIN_PRECISIONS
+import torch
+
+from helpers.engines.trials import Trial
+from helpers.errors import NoKernelError, SettingError, UnavailableError, one_of
+from helpers.hardware.capabilities import FP8_CAPABILITY, FP16_CAPABILITY, too_old
+from helpers.hardware.machine import NOT_TRIED, Machine, detect, device_name
+from helpers.hardware.te_probe import TRIALS
+from helpers.numerics.recipes import (
+    FP4_PRECISIONS,
+    PLAIN_PRECISIONS,
+    Recipe,
+    check_precision,
+    get_recipe,
+)
 
 PRECISIONS = ("auto", *PLAIN_PRECISIONS, "fp8", *FP4_PRECISIONS)
-SCALINGS = ("delayed", "current", "block", "mx", "none")  # those of FP8
 # The precisions that each engine computes.
 ENGINES = {
     "torch": PLAIN_PRECISIONS,
@@ -16,10 +25,12 @@ ENGINES = {
     "te": ("bf16", "fp8", "nvfp4"),
     "fused": ("fp8",),
 }
-# The engines that run real FP8 kernels, and the scalings that they have.
-_FP8_SCALINGS = {"te": ("delayed", "current", "block", "mx"), "fused": ("delayed",)}
-# The compute capability at which each format got tensor cores.
-_FP16, _BF16 = (7, 0), (8, 0)
+# For each target, the engines that have real FP8 kernels, and their scalings. The fused engine's
+# one scaling is the target's default.
+KERNELS = {
+    "block": {"te": ("delayed", "current", "block", "mx"), "fused": ("delayed",)},
+    "linear": {"te": ("current", "block", "mx"), "fused": ("current",)},
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class Choice:
     precision: str
     engine: str
     reason: str
+    recipe: Recipe = Recipe()
 
     @property
     def label(self) -> str:
@@ -43,39 +55,64 @@ class Choice:
 def choose(
     precision: str = "auto",
     engine: str = "auto",
-    scaling: str = "delayed",
+    recipe: str | Recipe | None = None,
     machine: Machine | None = None,
+    *,
+    target: str = "block",
+    device: torch.device | None = None,
 ) -> Choice:
-    """Resolve each "auto" to the best that works. An explicit request runs as asked, or raises."""
+    """Resolve each "auto" to the best that works. An explicit request runs as asked, or raises.
+
+    target: a whole "block" of the course's GPT, or a drop-in "linear" layer of any model.
+    device: where a model already sits. Without one, it will be built on the machine's device.
+    """
     one_of("precision", precision, PRECISIONS)
     one_of("engine", engine, ("auto", *ENGINES))
-    one_of("scaling", scaling, SCALINGS)
+    (scaling,) = KERNELS[one_of("target", target, KERNELS)]["fused"]
     machine = machine or detect()
+    place = machine.device, machine.name
+    if device is not None:
+        place = device.type, "no device" if device.type == "meta" else device_name(device)
 
-    reasons = []
+    first = ""
     if precision == "auto":
-        precision, reason = _best_precision(machine, engine, scaling)
-        reasons.append(reason)
-    if engine == "auto":
-        engine, reason = _best_engine(machine, precision, scaling)
+        precision, first = best_precision(machine, engine, scaling, target)
+        has_kernels = precision == "fp8" and place[0] == "cuda"
+        if target != "block" and engine in ("auto", "torch") and not has_kernels:
+            why = "No FP8 kernel runs where the model sits. precision='fp8' would emulate one."
+            return Choice(*place, "fp32", "torch", why, get_recipe(None, "fp32"))
+        if recipe is not None or target != "block":
+            precision, first = get_recipe(recipe, "fp8").precision, ""
+    recipe = get_recipe(scaling if recipe is None and precision == "fp8" else recipe, precision)
+    check_precision(recipe, precision)
+
+    obstacle = _obstacle(machine, precision, recipe, target, place[0])
+    if obstacle and engine == "auto":
+        engine, why = "emulated", _emulated(precision, obstacle)
+    elif obstacle and engine != "emulated":
+        raise NoKernelError(
+            f"The {engine} engine cannot be used: {obstacle}. Or use engine='emulated'."
+        )
+    elif engine == "auto":
+        engine, why = _best_engine(machine, precision, recipe.scaling, target)
     else:
-        _require(machine, precision, engine, scaling)
-        reason = f"The {engine} engine was asked for."
-    return Choice(machine.device, machine.name, precision, engine, " ".join([*reasons, reason]))
+        _require(machine, precision, engine, recipe.scaling, target)
+        why = f"The {engine} engine was asked for."
+    return Choice(*place, precision, engine, f"{first} {why}".lstrip(), recipe)
 
 
-def _best_precision(machine: Machine, engine: str, scaling: str) -> tuple[str, str]:
+def best_precision(machine: Machine, engine: str, scaling: str, target: str) -> tuple[str, str]:
     if engine in ("emulated", "fused"):
         return "fp8", f"FP8 is what the {engine} engine is for."
-    candidates = ("te", "fused") if engine == "auto" else (engine,)
-    if engine != "torch" and any(_runs(machine, "fp8", name, scaling) for name in candidates):
+    trials = {name: _runs(machine, "fp8", name, scaling, target) for name in ("te", "fused")}
+    if any(trial for name, trial in trials.items() if engine in ("auto", name)):
         return "fp8", "This GPU has FP8 tensor cores."
-    if engine == "te" or machine.at_least(_BF16):
+    if engine == "te" or machine.has_bf16:
         if machine.has_fp8 and engine != "torch":
-            why = _runs(machine, "fp8", "te", scaling).reason
+            why = trials["te"].reason
             return "bf16", f"This GPU has FP8 tensor cores, but no FP8 kernel runs ({why})."
         return "bf16", "BF16 is the narrowest format that runs on tensor cores here."
-    if machine.at_least(_FP16):
+    if machine.at_least(FP16_CAPABILITY):
         return "fp16", (
             "This GPU has tensor cores for FP16 but not for BF16, which would run slowly, "
             "so it takes FP16 with loss scaling."
@@ -83,23 +120,35 @@ def _best_precision(machine: Machine, engine: str, scaling: str) -> tuple[str, s
     return "fp32", "Without NVIDIA tensor cores, a narrower format is not reliably faster."
 
 
-def _best_engine(machine: Machine, precision: str, scaling: str) -> tuple[str, str]:
-    name = precision.upper()
-    if precision in ENGINES["te"] and _runs(machine, precision, "te", scaling):
+def _obstacle(machine: Machine, precision: str, recipe: Recipe, target: str, device: str) -> str:
+    """Why only emulation can meet this request, whatever kernels the machine has."""
+    if precision in PLAIN_PRECISIONS:
+        native = target == "block" or precision == "fp32"
+        return "" if native else f"native {precision.upper()} is a job for torch.autocast"
+    if target != "block" and recipe.scaling == "delayed":
+        return "converted layers have kernels for recipe='current', not for delayed scaling"
+    if recipe.needs_emulation:
+        return "no kernel has this recipe"
+    if device != machine.device:
+        return f"the model is on the {device}; move it to the GPU, then convert it"
+    return ""
+
+
+def _emulated(precision: str, why: str) -> str:
+    return f"{precision.upper()} is emulated, with true rounding but no gain in speed: {why}."
+
+
+def _best_engine(machine: Machine, precision: str, scaling: str, target: str) -> tuple[str, str]:
+    name, te = precision.upper(), _runs(machine, precision, "te", scaling, target)
+    if te:
         return "te", f"Transformer Engine passed its {name} trial."
-    if precision in FP4_PRECISIONS:
-        why = "no engine here has kernels for it"
-        if precision in ENGINES["te"]:
-            why = _runs(machine, precision, "te", scaling).reason
-        return "emulated", f"{name} is emulated, with true rounding but no gain in speed: {why}."
-    if precision == "fp8":
-        why = _runs(machine, precision, "te", scaling).reason
-        if _runs(machine, precision, "fused", scaling):
-            return "fused", f"PyTorch's FP8 matmul passed its trial, and TE cannot run ({why})."
-        if not machine.has_fp8:
-            why = "this device has no FP8 tensor cores"
-        return "emulated", f"FP8 is emulated, with true rounding but no gain in speed: {why}."
-    slow_bf16 = precision == "bf16" and machine.device == "cuda" and not machine.at_least(_BF16)
+    if _runs(machine, precision, "fused", scaling, target):
+        return "fused", f"PyTorch's FP8 matmul passed its trial, and TE cannot run ({te.reason})."
+    if precision not in PLAIN_PRECISIONS:
+        no_cores = precision == "fp8" and not machine.has_fp8
+        why = "this device has no FP8 tensor cores" if no_cores else te.reason
+        return "emulated", _emulated(precision, why)
+    slow_bf16 = precision == "bf16" and machine.device == "cuda" and not machine.has_bf16
     if slow_bf16 or (precision != "fp32" and machine.device == "cpu"):
         return "emulated", (
             f"Native {name} matmuls can be very slow on this device, "
@@ -108,25 +157,25 @@ def _best_engine(machine: Machine, precision: str, scaling: str) -> tuple[str, s
     return "torch", f"Plain PyTorch runs {name} here."
 
 
-def _runs(machine: Machine, precision: str, engine: str, scaling: str) -> Trial:
-    """Whether an engine that computes this precision can do so on this machine."""
-    if engine not in _FP8_SCALINGS:
-        return Trial(True)
-    if precision == "fp8" and scaling not in _FP8_SCALINGS[engine]:
+def _runs(machine: Machine, precision: str, engine: str, scaling: str, target: str) -> Trial:
+    """Whether the "te" or the "fused" engine can do this on this machine."""
+    if precision not in ENGINES[engine]:
+        return Trial(False, f"the {engine} engine has no {precision}")
+    if precision == "fp8" and scaling not in KERNELS[target][engine]:
         return Trial(False, f"the {engine} engine has no scaling={scaling!r}")
     if engine == "fused":
         trial, needs = machine.fused, FP8_CAPABILITY
     else:
-        recipe = _recipe(precision, scaling)
-        trial, needs = machine.recipes.get(recipe, NOT_TRIED), TRIALS[recipe][0]
+        name = _trial_name(precision, scaling)
+        trial, needs = machine.recipes.get(name, NOT_TRIED), TRIALS[name][0]
     return trial or Trial(False, too_old(machine.capability, needs) or trial.reason)
 
 
-def _recipe(precision: str, scaling: str) -> str:
+def _trial_name(precision: str, scaling: str) -> str:
     return {"mx": "mxfp8"}.get(scaling, scaling) if precision == "fp8" else precision
 
 
-def _require(machine: Machine, precision: str, engine: str, scaling: str) -> None:
+def _require(machine: Machine, precision: str, engine: str, scaling: str, target: str) -> None:
     """Raise, with the remedy, unless the engine can run this precision on this machine."""
     if precision not in ENGINES[engine]:
         able = " or ".join(repr(name) for name in ENGINES if precision in ENGINES[name])
@@ -134,18 +183,19 @@ def _require(machine: Machine, precision: str, engine: str, scaling: str) -> Non
             f"The {engine} engine computes {', '.join(ENGINES[engine])}, not {precision}. "
             f"Use engine='auto' or {able}."
         )
-    scalings = _FP8_SCALINGS.get(engine, SCALINGS)
-    if precision == "fp8" and scaling not in scalings:
+    if engine in ("torch", "emulated"):
+        return
+    if precision == "fp8" and scaling not in (scalings := KERNELS[target][engine]):
         raise SettingError(
             f"The {engine} engine has {', '.join(scalings)} scaling, not {scaling!r}. "
             "Use engine='auto' or 'emulated'."
         )
-    trial = _runs(machine, precision, engine, scaling)
-    if trial:
+    if trial := _runs(machine, precision, engine, scaling, target):
         return
-    remedy = f"Use engine={_best_engine(machine, precision, scaling)[0]!r}, which runs here."
+    best, _ = _best_engine(machine, precision, scaling, target)
+    remedy = f"Use engine={best!r}, which runs here."
     # Installing TE only helps on a GPU that it can use.
-    if engine == "te" and machine.at_least(TRIALS[_recipe(precision, scaling)][0]):
+    if engine == "te" and machine.at_least(TRIALS[_trial_name(precision, scaling)][0]):
         remedy += f" Or mend the installation: {machine.te.fix}" if machine.te.fix else ""
     raise UnavailableError(
         f"The {engine} engine cannot run {precision} on {machine.name}: {trial.reason}. {remedy} "

@@ -16,12 +16,13 @@ from pathlib import Path
 
 import torch
 
+from helpers.engines.trials import Trial
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware import te_probe
-from helpers.hardware.te_probe import ABSENT, TRIALS, Install, Trial
+from helpers.hardware.capabilities import BF16_CAPABILITY, FP8_CAPABILITY, dotted, too_old
+from helpers.hardware.te_probe import ABSENT, TRIALS, Install
 from helpers.randomness import private_random_state
 
-FP8_CAPABILITY = (8, 9)
 NOT_TRIED = Trial(False, "not tried")
 
 _TRIAL_TITLES = {
@@ -68,6 +69,11 @@ class Machine:
         return bool(self.recipes.get("delayed"))
 
     @property
+    def has_bf16(self) -> bool:
+        """The GPU has BF16 tensor cores."""
+        return self.at_least(BF16_CAPABILITY)
+
+    @property
     def has_fp8(self) -> bool:
         """The GPU has FP8 tensor cores, whatever software is installed."""
         return self.at_least(FP8_CAPABILITY)
@@ -77,14 +83,14 @@ class Machine:
         cores = "has FP8 tensor cores" if self.has_fp8 else "no FP8 tensor cores"
         rows = [
             ("Device", f"{self.name} ({self.device}{memory})"),
-            ("Compute capability", f"{_dotted(self.capability)} ({cores})"),
+            ("Compute capability", f"{dotted(self.capability)} ({cores})"),
             ("PyTorch", self.torch_version or "unknown"),
             ("CUDA, cuDNN", f"{self.cuda_version or 'none'}, {self.cudnn_version or 'none'}"),
             ("Transformer Engine (TE)", ", ".join(filter(None, [self.te_version, self.te.status]))),
         ]
         if self.te.status == "broken":
             rows += [("  Cause", self.te.reason), ("  Fix", self.te.fix)]
-        elif self.te.status == "absent" and self.at_least(TRIALS["bf16"][0]):
+        elif self.te.status == "absent" and self.has_bf16:
             rows += [("  Fix", self.te.fix)]
         trials = [(_TRIAL_TITLES.get(name, name), trial) for name, trial in self.recipes.items()]
         for title, trial in [*trials, ("PyTorch FP8 with Triton", self.fused)]:
@@ -176,7 +182,7 @@ def compute_capability(device: str) -> tuple[int, int] | None:
     if real is None or lowered > real:
         raise UnavailableError(
             f"FP8_COURSE_CAPABILITY={asked} can only lower an NVIDIA GPU's compute capability, "
-            f"and this device's is {_dotted(real)}. Unset it."
+            f"and this device's is {dotted(real)}. Unset it."
         )
     return lowered
 
@@ -200,7 +206,7 @@ def environment() -> dict[str, str]:
     packages = ("transformer_engine", "triton", "torchao")
     return {
         "device": device_name(device),
-        "capability": _dotted(compute_capability(device)),
+        "capability": dotted(compute_capability(device)),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda or "none",
@@ -217,16 +223,12 @@ def package_version(name: str) -> str | None:
         return None
 
 
-def _dotted(version: tuple[int, ...] | None) -> str:
-    return ".".join(map(str, version)) if version else "none"
-
-
 def _cudnn_version() -> str | None:
     try:
         number = torch.backends.cudnn.version() if torch.version.cuda else None
     except RuntimeError:  # torch refuses a cuDNN older than the one it was built with
         return "incompatible"
-    return _dotted((number // 10000, number // 100 % 100, number % 100)) if number else None
+    return dotted((number // 10000, number // 100 % 100, number % 100)) if number else None
 
 
 def _memory_gib(device: str) -> float | None:
@@ -235,13 +237,6 @@ def _memory_gib(device: str) -> float | None:
     if hasattr(os, "sysconf"):  # not on Windows; Apple's GPU shares the CPU's memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return None
-
-
-def too_old(capability: tuple[int, int] | None, needs: tuple[int, int]) -> str:
-    """Why a trial is pointless on this device, or an empty string."""
-    if capability is not None and capability >= needs:
-        return ""
-    return f"needs an NVIDIA GPU of compute capability {_dotted(needs)} or more"
 
 
 def _try_recipe(name: str, te: Install) -> Trial:
@@ -272,7 +267,7 @@ def _notes(device: str, capability: tuple[int, int] | None) -> tuple[str, ...]:
     elif device == "cpu" and torch.cuda.is_available():
         notes.append(
             "This build of torch has no kernels for a GPU of compute capability "
-            f"{_dotted(torch.cuda.get_device_capability())}, so the CPU is used. "
+            f"{dotted(torch.cuda.get_device_capability())}, so the CPU is used. "
             "To use the GPU, install a build for an older CUDA."
         )
     elif device == "cpu" and shutil.which("nvidia-smi"):
@@ -283,7 +278,7 @@ def _notes(device: str, capability: tuple[int, int] | None) -> tuple[str, ...]:
         )
     if os.environ.get("FP8_COURSE_CAPABILITY"):
         notes.append(
-            f"FP8_COURSE_CAPABILITY treats this GPU as compute capability {_dotted(capability)}; "
-            f"it really has {_dotted(torch.cuda.get_device_capability())}."
+            f"FP8_COURSE_CAPABILITY treats this GPU as compute capability {dotted(capability)}; "
+            f"it really has {dotted(torch.cuda.get_device_capability())}."
         )
     return tuple(notes)

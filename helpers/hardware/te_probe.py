@@ -11,17 +11,18 @@ from typing import Any, Literal
 import torch
 
 from helpers.engines.trials import Trial, judge
+from helpers.hardware import capabilities
 
 INSTALL = "python -m helpers install-te"
 
 # Our name for each trial: the compute capability it needs, and TE's recipe class.
 TRIALS: dict[str, tuple[tuple[int, int], str | None]] = {
-    "bf16": ((8, 0), None),
-    "delayed": ((8, 9), "DelayedScaling"),
-    "current": ((8, 9), "Float8CurrentScaling"),
-    "block": ((9, 0), "Float8BlockScaling"),
-    "mxfp8": ((10, 0), "MXFP8BlockScaling"),
-    "nvfp4": ((10, 0), "NVFP4BlockScaling"),
+    "bf16": (capabilities.BF16_CAPABILITY, None),
+    "delayed": (capabilities.FP8_CAPABILITY, "DelayedScaling"),
+    "current": (capabilities.FP8_CAPABILITY, "Float8CurrentScaling"),
+    "block": (capabilities.BLOCK_SCALING_CAPABILITY, "Float8BlockScaling"),
+    "mxfp8": (capabilities.FP4_CAPABILITY, "MXFP8BlockScaling"),
+    "nvfp4": (capabilities.FP4_CAPABILITY, "NVFP4BlockScaling"),
 }
 
 # A pattern in "ErrorType: message", what it means, and the fix. The first match wins.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +9,9 @@ from torch import Tensor, nn
 
 from helpers.engines import block_class
 from helpers.engines.plain import Block, LayerNorm
-from helpers.errors import SettingError, at_least, explain_out_of_memory, one_of
-from helpers.hardware.choice import PRECISIONS, Choice, choose
-from helpers.numerics.recipes import PLAIN_PRECISIONS, Recipe, check_precision, get_recipe
+from helpers.errors import SettingError, at_least, explain_out_of_memory
+from helpers.hardware.choice import Choice, choose
+from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import DelayedScale
 from helpers.randomness import private_random_state
 from helpers.sizes import VOCABULARY, Size, get_size
@@ -127,23 +126,6 @@ def build_model(
     """A GPT with fresh weights. `model.choice` says what will really run, and why."""
     size = get_size(size)
     at_least("seed", seed, 0)
-    choice = choose_for(precision, engine, recipe)
+    choice = choose(precision, engine, recipe)
     with explain_out_of_memory(f"building the model ({size.name})", "Choose a smaller size."):
-        return GPT(size, choice, get_recipe(recipe, choice.precision), seed)
-
-
-def choose_for(precision: str, engine: str, recipe: str | Recipe | None) -> Choice:
-    """The ladder's choice, allowing for recipes that only emulation can follow."""
-    if recipe is None or precision in PLAIN_PRECISIONS:
-        return choose(precision, engine)
-    recipe = get_recipe(recipe, precision)
-    precision = recipe.precision if precision == "auto" else precision
-    check_precision(recipe, one_of("precision", precision, PRECISIONS))
-    if not recipe.needs_emulation:
-        if precision == "nvfp4":
-            return choose(precision, engine)
-        return choose(precision, engine, recipe.scaling)
-    if engine in ("te", "fused"):
-        raise SettingError(f"The {engine} engine cannot follow {recipe}. Use engine='emulated'.")
-    choice = choose(precision, "emulated" if engine == "auto" else engine)
-    return replace(choice, reason="No kernel follows this recipe, so it is emulated.")
+        return GPT(size, choice, choice.recipe, seed)

@@ -5,28 +5,28 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 
+from helpers.hardware import capabilities
 from helpers.hardware.machine import Machine
 from helpers.plots import COLORS
 from helpers.recorded import Result
 
-# Each rung: the lowest compute capability on it, example devices, what precision="auto" takes.
-_RUNGS = [
+# Each generation: its lowest compute capability, example devices, what precision="auto" takes.
+_GENERATIONS = [
     ((0, 0), "CPU, Apple silicon", "FP32, plain PyTorch"),
-    ((7, 0), "7.0 to 7.5: V100, T4", "FP16 with loss scaling, plain PyTorch"),
-    ((8, 0), "8.0 to 8.7: A100, RTX 3090", "BF16, TE's fused layers"),
-    ((8, 9), "8.9 to 9.0: L4, RTX 4090, H100", "FP8"),
-    ((10, 0), "10.0 and up (Blackwell): B200, RTX 5090", "FP8"),
+    (capabilities.FP16_CAPABILITY, "V100, T4", "FP16 with loss scaling, plain PyTorch"),
+    (capabilities.BF16_CAPABILITY, "A100, RTX 3090", "BF16, TE's fused layers"),
+    (capabilities.FP8_CAPABILITY, "L4, RTX 4090, H100", "FP8"),
+    (capabilities.FP4_CAPABILITY, "B200, RTX 5090 (Blackwell)", "FP8"),
 ]
-# Each rung adds tensor cores for one more format.
-_FORMATS = ["fp16", "bf16", "fp8", "fp4"]
+_FORMATS = ["fp16", "bf16", "fp8", "fp4"]  # each generation adds tensor cores for one more
 
 
-def ladder(machine: Machine) -> None:
-    """The formats that each GPU generation has tensor cores for, with this machine's rung."""
-    here = max(i for i, rung in enumerate(_RUNGS) if (machine.capability or (0, 0)) >= rung[0])
+def generations(machine: Machine) -> None:
+    """The formats that each GPU generation has tensor cores for, with this machine's shaded."""
+    here = sum(machine.at_least(since) for since, _, _ in _GENERATIONS[1:])
     _, ax = plt.subplots(figsize=(9, 3))
     ax.axhspan(here - 0.5, here + 0.5, color="0.92", zorder=0)
-    for row, (_, _, takes) in enumerate(_RUNGS):
+    for row, (_, _, takes) in enumerate(_GENERATIONS):
         for column, name in enumerate(_FORMATS):
             if column < row:
                 ax.barh(row, 0.92, 0.7, left=column, color=COLORS[name])
@@ -35,10 +35,11 @@ def ladder(machine: Machine) -> None:
         ax.text(4.3, row, takes, va="center")
     ax.text(0, 4.65, "Tensor cores for", weight="bold")
     ax.text(4.3, 4.65, 'precision="auto" takes', weight="bold")
-    ax.set_yticks(range(len(_RUNGS)), [devices for _, devices, _ in _RUNGS])
+    labels = [f"from {capabilities.dotted(since)}: {names}" for since, names, _ in _GENERATIONS[1:]]
+    ax.set_yticks(range(len(_GENERATIONS)), [_GENERATIONS[0][1], *labels])
     ax.get_yticklabels()[here].set_fontweight("bold")
     ax.set(xlim=(-0.1, 8.6), ylim=(-0.5, 5.1), xticks=[], ylabel="compute capability")
-    ax.set_title(f"The ladder. Shaded: this machine ({machine.name})")
+    ax.set_title(f"GPU generations. Shaded: this machine ({machine.name})")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     plt.show()

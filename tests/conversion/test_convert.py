@@ -1,5 +1,4 @@
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,10 +10,7 @@ from torch.nn.utils import parametrizations, prune
 import helpers
 from helpers import Recipe
 from helpers.analysis.measure import relative_error
-from helpers.conversion import converter as conversion
 from helpers.errors import SettingError, UnavailableError
-from helpers.hardware.machine import Machine
-from helpers.hardware.te_probe import TRIALS, Trial
 
 
 class TestEmulated(ConversionChecks):
@@ -195,25 +191,3 @@ def test_bad_models_and_inputs():
         helpers.convert(mlp().state_dict())
     with pytest.raises(SettingError, match="32 values"):
         helpers.convert(mlp())[0](torch.randn(2, 64))
-
-
-def test_the_engine_follows_the_machine_and_where_the_model_sits(monkeypatch):
-    class OnGpu(nn.Module):
-        device = torch.device("cuda")
-
-        def parameters(self):
-            return [self]
-
-    def engine(machine, model, recipe=None):
-        monkeypatch.setattr(conversion, "detect", lambda: machine)
-        return conversion.plan(model, "fp8", "auto", recipe)[0]
-
-    monkeypatch.setattr(conversion, "device_name", str)
-    bare = Machine("cuda", "H100", (9, 0), fused=Trial(True))
-    full = replace(bare, recipes=dict.fromkeys(TRIALS, Trial(True)))
-    assert engine(full, OnGpu()).engine == "te"
-    assert engine(bare, OnGpu()).engine == "fused"
-    assert engine(bare, OnGpu(), "block").engine == "emulated"
-    assert engine(Machine("cuda", "T4", (7, 5)), OnGpu()).engine == "emulated"
-    assert "not for delayed scaling" in engine(full, OnGpu(), "delayed").reason
-    assert "the model is on the cpu" in engine(full, mlp()).reason

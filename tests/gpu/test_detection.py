@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from helpers.experiments import kernels
-from helpers.hardware import choice as ladder
 from helpers.hardware import machine as hardware
 from helpers.hardware import te_probe
+from helpers.hardware.choice import choose
 
 pytestmark = [pytest.mark.gpu, pytest.mark.te]
 
@@ -19,7 +19,7 @@ def test_the_trials_agree_with_what_te_claims_for_fp8():
     assert machine.fused, machine
     if machine.capability == (9, 0):
         assert machine.recipes["block"].ok == te.is_fp8_block_scaling_available(), machine
-    assert (ladder.choose().precision, ladder.choose().engine) == ("fp8", "te")
+    assert (choose().precision, choose().engine) == ("fp8", "te")
 
 
 def test_a_recipe_beyond_the_gpu_fails_its_trial_and_spoils_nothing():

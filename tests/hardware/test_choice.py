@@ -1,13 +1,15 @@
-"""The ladder's choices, on machines described by hand."""
+"""What `choose` decides, on machines described by hand."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers.errors import CourseError, SettingError, UnavailableError
-from helpers.hardware.choice import ENGINES, PRECISIONS, SCALINGS, choose
+from helpers.hardware.choice import ENGINES, KERNELS, PRECISIONS, choose
 from helpers.hardware.machine import Machine
 from helpers.hardware.te_probe import ABSENT, TRIALS, Install, Trial, diagnose
+from helpers.numerics.recipes import RECIPES, Recipe
 
 
 def gpu(name, capability, passed="", fused=False, te=None):
@@ -57,7 +59,7 @@ MACHINES = {
         ("RTX 5090", "fp8 te", "te", "te", "torch"),
     ],
 )
-def test_each_machine_lands_on_its_rung(name, auto, fp8, bf16, fp16):
+def test_each_machine_gets_the_best_that_it_runs(name, auto, fp8, bf16, fp16):
     choice = choose(machine=MACHINES[name])
     assert f"{choice.precision} {choice.engine}" == auto
     engines = [choose(p, machine=MACHINES[name]).engine for p in ("fp8", "bf16", "fp16", "fp32")]
@@ -78,7 +80,7 @@ def test_each_machine_lands_on_its_rung(name, auto, fp8, bf16, fp16):
     ],
 )
 def test_fp8_follows_the_trial_of_its_own_scaling(name, scaling, engine):
-    assert choose("fp8", scaling=scaling, machine=MACHINES[name]).engine == engine
+    assert choose("fp8", recipe=Recipe(scaling), machine=MACHINES[name]).engine == engine
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,8 @@ def test_auto_precision_respects_an_explicit_engine(name, engine, precision):
 
 @pytest.mark.parametrize("name", MACHINES)
 def test_fp4_is_emulated_except_where_nvfp4_passed_its_trial(name):
-    engines = [choose(p, machine=MACHINES[name]).engine for p in ("nvfp4", "mxfp4", "fp4")]
+    recipes = "nvfp4", "mxfp4", "naive-fp4"
+    engines = [choose(recipe=recipe, machine=MACHINES[name]).engine for recipe in recipes]
     assert engines == ["te" if name == "B200" else "emulated", "emulated", "emulated"]
 
 
@@ -119,7 +122,7 @@ def test_a_choice_names_what_runs_and_says_why():
         ("H100", ("fp8", "torch"), SettingError, "'emulated' or 'te' or 'fused'"),
         ("H100", ("fp32", "te"), SettingError, "'torch'"),
         ("H100", ("fp8", "fused", "block"), SettingError, "emulated"),
-        ("H100", ("fp8", "te", "none"), SettingError, "emulated"),
+        ("H100", ("fp8", "te", Recipe("none")), SettingError, "emulated"),
         ("B200", ("mxfp4", "te"), SettingError, "emulated"),
         ("H100", ("nvfp4", "te"), UnavailableError, "engine='emulated'"),
         ("CPU", ("fp8", "te"), UnavailableError, "engine='emulated'"),
@@ -143,15 +146,34 @@ def test_nobody_is_told_to_install_te_for_a_gpu_that_cannot_use_it():
     st.sampled_from(list(MACHINES.values())),
     st.sampled_from(PRECISIONS),
     st.sampled_from(["auto", *ENGINES]),
-    st.sampled_from(SCALINGS),
+    st.sampled_from([None, *RECIPES, Recipe("none")]),
+    st.sampled_from(list(KERNELS)),
 )
-def test_a_request_runs_as_asked_or_raises(machine, precision, engine, scaling):
+def test_a_request_runs_as_asked_or_raises(machine, precision, engine, recipe, target):
     try:
-        choice = choose(precision, engine, scaling, machine)
-    except CourseError:
-        assert engine != "auto"
+        choice = choose(precision, engine, recipe, machine, target=target)
+    except CourseError as error:
+        assert engine != "auto" or "recipe" in str(error)
         return
     assert precision in ("auto", choice.precision)
     assert engine in ("auto", choice.engine)
     # Whatever "auto" picks could also have been asked for by name.
-    assert choose(choice.precision, choice.engine, scaling, machine).label == choice.label
+    again = choose(choice.precision, choice.engine, choice.recipe, machine, target=target)
+    assert again.label == choice.label
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "device", "engine", "reason"),
+    [
+        ("H100", None, None, "te", "passed"),
+        ("H100 without TE", None, None, "fused", "TE cannot run"),
+        ("H100 without TE", "block", None, "emulated", "no block here"),
+        ("T4", None, None, "emulated", "no FP8 tensor cores"),
+        ("H100", "delayed", None, "emulated", "not for delayed scaling"),
+        ("H100", None, torch.device("cpu"), "emulated", "the model is on the cpu"),
+    ],
+)
+def test_a_drop_in_layer_follows_the_machine_and_its_device(name, recipe, device, engine, reason):
+    choice = choose("fp8", "auto", recipe, MACHINES[name], target="linear", device=device)
+    assert (choice.engine, choice.recipe.scaling) == (engine, recipe or "current")
+    assert reason in choice.reason

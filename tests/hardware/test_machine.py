@@ -150,7 +150,7 @@ def test_a_fused_trial_that_cannot_compile_says_what_to_install(monkeypatch):
     assert not outcome and "python3-dev" in outcome.reason
 
 
-def test_an_amd_gpu_gets_no_nvidia_rung(fake_h100, monkeypatch):
+def test_an_amd_gpu_gets_no_compute_capability(fake_h100, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     assert (detect_afresh().capability, fake_h100) == (None, [])
 
