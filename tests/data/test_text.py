@@ -1,6 +1,8 @@
 import codecs
 import gzip
+import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import load_text
-from helpers.data.text import SAMPLE
+from helpers.errors import SettingError
 
 LINES = {
     "english": "The cat sat on the mat.",
@@ -21,6 +23,7 @@ LINES = {
 }
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 ENGLISH = f"{LINES['english']}\n" * 50
+REMEDY = "encoding=.*--encoding"
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,17 @@ def load(tmp_path_factory):
         return load_text(str(path), **options)
 
     return write_and_load
+
+
+def assert_read_right(load, text, encoding, ending="\n"):
+    """Only wide text with no mark may be refused, and naming its encoding then loads it."""
+    content = text.replace("\n", ending).encode(encoding)
+    try:
+        data = load(content)
+    except SettingError as error:
+        assert encoding in WIDE and "encoding=" in str(error)
+        data = load(content, encoding=encoding)
+    assert data.text == text, encoding
 
 
 @pytest.mark.parametrize("script", LINES)
@@ -53,14 +67,45 @@ def test_every_way_of_saving_a_text_gives_the_same_tokens(load, script):
 @settings(max_examples=150)
 def test_any_line_survives(load, line, encoding, ending):
     text = f"a line: {line}\n" * 80
-    assert load(text.replace("\n", ending).encode(encoding)).text == text
+    assert_read_right(load, text, encoding, ending)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_a_character_may_straddle_the_sample(load, encoding):
     for shift in range(4):
-        text = "a" * shift + "🐈🐈🐈 \n" * (SAMPLE // 8)
+        text = "a" * shift + "🐈🐈🐈 \n" * 8192
         assert load(text.encode(encoding)).text == text
+
+
+KINDS = {
+    "source code": Path(json.__file__).read_text("utf-8"),
+    "json": json.dumps([{"id": n, "share": n / 7} for n in range(99)]),
+    "table": "| a | b |\n|---|---|\n" + "| 1.5 | $2 |\n" * 99,
+    "boxes": "┌──┬──┐\n│a │b │\n└──┴──┘\n" * 50,
+    "art": " /\\_/\\ ~*~\n( o.o )#@!\n > ^ <\n" * 50,
+    "coloured log": "\x1b[32m10:00:00 INFO\x1b[0m started pid=12\n" * 50,
+    "coloured banner": "\x1b[1m" + "#" * 200 + "\n" + ENGLISH,
+    "soft hyphens": "a line: 4\xad\n" * 80,
+    "declaration": "# coding: utf-16-le\n" + ENGLISH,
+    "late accent": ENGLISH * 100 + "é",
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_text_that_is_not_prose_is_read_right(load, kind):
+    for text in KINDS[kind], KINDS[kind] + "\n":  # only an even length can pass for UTF-16
+        for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE:
+            assert_read_right(load, text, encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("script", LINES)
+def test_utf_8_with_a_utf_16_tail_is_refused(load, script, encoding):
+    for padding in "", "\n":
+        head = (f"{LINES[script]}\n" * 30 + padding).encode()
+        for tail in "The end.\n", ENGLISH, ENGLISH * 50:
+            with pytest.raises(SettingError, match=REMEDY):
+                load(head + tail.encode(encoding))
 
 
 def test_tabs_page_breaks_and_terminal_colours_are_text(load):
@@ -70,11 +115,19 @@ def test_tabs_page_breaks_and_terminal_colours_are_text(load):
 
 @pytest.mark.parametrize(("script", "encoding"), [("french", "cp1252"), ("russian", "cp1251")])
 def test_a_code_page_is_refused_until_it_is_named(load, script, encoding):
-    text = ENGLISH + LINES[script]
-    with pytest.raises(ValueError, match="line 51 has the byte.*Windows-1252.*encoding='cp1252'"):
-        load(text.encode(encoding))
-    assert load(text.encode(encoding), encoding=encoding).text == text
-    assert load(text.encode("utf-8-sig"), encoding=encoding).text == text  # a mark is proof
+    for text in ENGLISH + LINES[script], ENGLISH + LINES[script] + "\n":  # odd and even lengths
+        with pytest.raises(ValueError, match=f"position {len(ENGLISH)}.*Windows-1252.*{REMEDY}"):
+            load(text.encode(encoding))
+        assert load(text.encode(encoding), encoding=encoding).text == text
+        for marked in "utf-8-sig", "utf-16", "utf-32":  # a mark is proof
+            assert load(text.encode(marked), encoding=encoding).text == text
+
+
+def test_a_named_encoding_is_obeyed_and_strict(load):
+    content = (ENGLISH + "é").encode()
+    assert load(content, encoding="cp1252").text == ENGLISH + "Ã©"
+    with pytest.raises(SettingError, match=f"'ascii'.*0xc3.*{REMEDY}"):
+        load(content, encoding="ascii")
 
 
 BAD = {
@@ -86,13 +139,13 @@ BAD = {
     "noise": (np.random.default_rng(0).bytes(200_000), "binary"),
     "token ids": (np.arange(5000, dtype=np.uint16).tobytes(), "binary"),
     "floats": (np.random.default_rng(0).random(5000, np.float32).tobytes(), "binary"),
-    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary: a gzip file"),
-    "pdf": (b"%PDF-1.4\n" + ENGLISH.encode(), "binary: a PDF"),
+    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary"),
+    "pdf": (b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n" + ENGLISH.encode(), "binary"),
     "stray NUL": (ENGLISH.encode() + b"\0a", "NUL.*line 51"),
     "late NUL": (ENGLISH.encode() * 100 + b"\0", "NUL.*line 5001"),
-    "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "middle of a character"),
-    "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "middle of a character"),
-    "mixed": ((ENGLISH + "é\n").encode() + "é a".encode("cp1252"), "line 52.*mixes encodings"),
+    "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "truncated data.*damaged"),
+    "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "end of data.*damaged"),
+    "mixed": ((ENGLISH + "é\n").encode() + "é a".encode("cp1252"), "0xe9 in position 1203"),
 }
 
 
