@@ -3,9 +3,14 @@
 import hashlib
 import http.client
 import os
-import urllib.request
+import socket
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory, TemporaryFile
+
+from torch.hub import download_url_to_file
 
 from helpers.data.batches import Data
 from helpers.data.text import load_text
@@ -32,39 +37,35 @@ def course_text() -> Data:
     if path := os.environ.get("FP8_COURSE_TEXT"):
         data = load_text(path)
         return replace(data, name=NAME) if is_shakespeare(data.text.encode()) else data
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fp8-course"
-    cached = folder / "tinyshakespeare.txt"
-    if cached.is_file() and is_shakespeare(content := cached.read_bytes()):
-        return Data.from_text(content.decode(), NAME)
     try:
-        content = download()
-    except (OSError, http.client.HTTPException) as error:
-        print(
-            f"{NAME} was not downloaded ({error}), so Python's own documentation stands in.\n"
-            "Set FP8_COURSE_TEXT to a local file to train on that instead."
-        )
+        return Data.from_text(download().decode(), NAME)
+    except (OSError, http.client.HTTPException, RuntimeError) as error:  # or a wrong checksum
+        print(f"{NAME} was not downloaded ({error}), so Python's own documentation stands in.")
+        print("Set FP8_COURSE_TEXT to a local file to train on that instead.")
         return python_documentation()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        cached.write_bytes(content)  # a torn write fails the checksum, and is fetched again
-    except OSError as error:
-        print(f"{NAME} could not be cached ({error.strerror}). Set XDG_CACHE_HOME to keep it.")
-    return Data.from_text(content.decode(), NAME)
 
 
 def download() -> bytes:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    file = cache / "fp8-course" / "tinyshakespeare.txt"
+    if os.path.isfile(file) and is_shakespeare(content := file.read_bytes()):
+        return content
     if offline():
         raise OSError("FP8_COURSE_OFFLINE is set")
-    with urllib.request.urlopen(URL, timeout=15) as response:
-        content: bytes = response.read()
-    if not is_shakespeare(content):
-        raise OSError("its checksum is wrong")
-    return content
+    with ExitStack() as stack:
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=file.parent).close()
+        except OSError as error:
+            print(f"{NAME} could not be cached ({error.strerror}). Set XDG_CACHE_HOME to keep it.")
+            file = Path(stack.enter_context(TemporaryDirectory()), file.name)
+        stack.callback(socket.setdefaulttimeout, socket.getdefaulttimeout())
+        socket.setdefaulttimeout(15)  # torch.hub takes no timeout of its own
+        download_url_to_file(URL, str(file), SHA256, progress=False)
+        return file.read_bytes()
 
 
 def python_documentation() -> Data:
-    from pydoc_data.topics import topics
-
     # Several topics repeat the same sections, which would leak validation text into training.
     paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
     return Data.from_text("\n\n".join(paragraphs), "Python's documentation")

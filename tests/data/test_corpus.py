@@ -1,4 +1,5 @@
 import hashlib
+import socket
 
 import pytest
 
@@ -21,8 +22,9 @@ def source(tmp_path, monkeypatch):
     return path
 
 
-def test_it_is_downloaded_once(source):
+def test_it_is_downloaded_once(source, capsys):
     assert corpus.course_text().text == TEXT
+    assert capsys.readouterr() == ("", "")
     source.unlink()
     again = corpus.course_text()
     assert (again.name, again.text) == ("Tiny Shakespeare", TEXT)
@@ -32,6 +34,29 @@ def test_a_damaged_cache_is_fetched_again(source, tmp_path):
     corpus.course_text()
     (tmp_path / "cache/fp8-course/tinyshakespeare.txt").write_text("To be")
     assert corpus.course_text().text == TEXT
+
+
+def test_the_cache_serves_when_offline(source, monkeypatch):
+    assert corpus.download() == TEXT.encode()
+    monkeypatch.setenv("FP8_COURSE_OFFLINE", "1")
+    assert corpus.course_text().text == TEXT
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_cache(source, tmp_path, capsys):
+    (tmp_path / "cache").touch()
+    assert corpus.course_text().text == TEXT
+    printed = capsys.readouterr().out
+    assert "could not be cached" in printed and "not downloaded" not in printed
+
+
+def test_a_server_that_never_answers_is_given_up_on(source, monkeypatch, capsys):
+    set_timeout = socket.setdefaulttimeout
+    monkeypatch.setattr(socket, "setdefaulttimeout", lambda s: set_timeout(s and s / 100))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setattr(corpus, "URL", f"http://127.0.0.1:{server.getsockname()[1]}/")
+        assert corpus.course_text().name == "Python's documentation"
+    assert "timed out" in capsys.readouterr().out and socket.getdefaulttimeout() is None
 
 
 @pytest.mark.parametrize("fault", ["checksum", "missing", "offline"])
