@@ -1,10 +1,10 @@
 """Where a run is kept: in its `out` folder, or in memory when it stopped and could not go there."""
 
 import os
-import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import ClassVar
+
+from filelock import FileLock, Timeout
 
 from helpers.errors import CheckpointError
 from helpers.model.gpt import build_model
@@ -12,6 +12,15 @@ from helpers.training import distributed
 from helpers.training.checkpoint import FILE, Checkpoint, Settings, differences
 from helpers.training.run import Run
 from helpers.training.state import restore_run
+
+
+class Slot:
+    """Holds the latest checkpoint that has no folder to go to, or could not be written there."""
+
+    checkpoint: Checkpoint | None = None
+
+
+UNSAVED = Slot()  # one for the process, so that `load_run()` needs no argument
 
 
 def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "auto") -> Run:
@@ -29,43 +38,38 @@ def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "aut
 class Store(ExitStack):
     """One run's hold on its folder, which lasts to the end of the `with` block."""
 
-    unsaved: ClassVar[Checkpoint | None] = None
-
-    def __init__(self, out: str | os.PathLike[str] | None) -> None:
+    def __init__(self, out: str | os.PathLike[str] | None, slot: Slot = UNSAVED) -> None:
         super().__init__()
-        self.folder = None if out is None else Path(out).expanduser()
+        self.folder, self.slot = None if out is None else Path(out).expanduser(), slot
 
     @staticmethod
-    def last_unsaved() -> Checkpoint:
-        if Store.unsaved is None:
-            raise CheckpointError(
-                "No interrupted run is held in memory. Give the folder that a run was saved in."
-            )
-        return Store.unsaved
+    def last_unsaved(slot: Slot = UNSAVED) -> Checkpoint:
+        if slot.checkpoint is None:
+            raise CheckpointError("No interrupted run is in memory. Give a saved run's folder.")
+        return slot.checkpoint
 
     def open(self, settings: Settings, resume: bool) -> Checkpoint | None:
         """Claim the folder, and return the checkpoint to go on from, if there is one."""
         return distributed.on_first_rank(lambda: self.find(settings, resume))
 
     def find(self, settings: Settings, resume: bool) -> Checkpoint | None:
-        saved = None
-        if self.folder is None:
-            saved = self.last_unsaved() if resume else None
-        elif self.claim(self.folder):
+        if self.folder and self.claim(self.folder):
             if not resume:
                 raise CheckpointError(
                     f"{self.folder} already holds a run. Continue it with resume=True (--resume), "
                     "or choose another folder."
                 )
-            saved = Checkpoint.read(self.folder)
+            saved: Checkpoint | None = Checkpoint.read(self.folder)
+        elif resume:
+            saved = None if self.folder else self.last_unsaved(self.slot)
+        else:
+            return None
         if saved and (changes := differences(saved.settings, settings)):
             raise CheckpointError(
                 f"Cannot resume with different settings: the run was started with "
                 f"{'; '.join(changes)}. Repeat its settings, or start anew in another folder."
             )
-        if not resume:
-            return None
-        held = Store.unsaved
+        held = self.slot.checkpoint
         if held and held.settings == settings and (not saved or held.step > saved.step):
             saved = held
             self.write(held)  # at once, so that a disk which is still full says so now
@@ -84,33 +88,34 @@ class Store(ExitStack):
             raise CheckpointError(f"Cannot save in {folder}: {cause}. Choose another.") from None
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             raise CheckpointError(f"Cannot save in {folder}: it is not writable. Choose another.")
-        if sys.platform != "win32":
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            self.callback(os.close, descriptor)  # the lock goes with it, even after a kill
-            with suppress(OSError):  # some network disks have no locks
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise CheckpointError(
-                        f"Another run is writing to {folder}. Stop it, or choose another folder."
-                    ) from None
+        lock = FileLock(folder / "checkpoint.lock", blocking=False, fallback_to_soft=False)
+        try:
+            self.enter_context(lock)
+        except Timeout:
+            raise CheckpointError(f"Another run is writing to {folder}. Stop it first.") from None
+        except OSError as error:  # no soft lock instead: one left by a kill could block the resume
+            print(f"Cannot lock {folder} ({error.strerror}). Start no other run in it.")
+        if os.name == "posix":  # on Windows, filelock removes the file itself
+            self.callback(Path(lock.lock_file).unlink, missing_ok=True)  # before the release
         return (folder / FILE).exists()
 
     def save(self, checkpoint: Checkpoint) -> None:
         distributed.on_first_rank(lambda: self.write(checkpoint))
 
     def write(self, checkpoint: Checkpoint) -> None:
-        held, Store.unsaved = Store.unsaved, checkpoint  # stays, unless the write succeeds
-        if self.folder is not None:
+        if self.folder is None:
+            self.slot.checkpoint = checkpoint
+            return
+        try:
             checkpoint.write(self.folder)
-            Store.unsaved = held
+        except BaseException:
+            self.slot.checkpoint = checkpoint
+            raise
 
     def finished(self, settings: Settings) -> None:
         """An interrupted copy of a run that has now reached its end is of no more use."""
-        if Store.unsaved and Store.unsaved.settings == settings:
-            Store.unsaved = None
+        if self.slot.checkpoint and self.slot.checkpoint.settings == settings:
+            self.slot.checkpoint = None
 
     def how_to_go_on(self) -> str:
         if self.folder is None:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import pickle
@@ -32,7 +33,7 @@ from helpers.errors import CheckpointError, DivergedError, SettingError
 from helpers.hardware.machine import default_device
 from helpers.training import interrupt
 from helpers.training.checkpoint import FILE, VERSION, Checkpoint, rebuild
-from helpers.training.saving import Store
+from helpers.training.saving import UNSAVED, Slot, Store
 
 pytestmark = pytest.mark.skipif(
     default_device() != "cpu", reason="exact only on a CPU: set FP8_COURSE_DEVICE=cpu"
@@ -42,7 +43,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals 
 
 @pytest.fixture(autouse=True)
 def nothing_held_in_memory(monkeypatch):
-    monkeypatch.setattr(Store, "unsaved", None)
+    monkeypatch.setattr(UNSAVED, "checkpoint", None)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +152,8 @@ train(out=sys.argv[1], save_every=1, on_step=limit)
 @posix
 def test_a_process_that_dies_halfway_through_a_write_loses_one_step(whole, tmp_path):
     output_of("-c", KILLED_IN_A_SAVE, tmp_path, status=-signal.SIGXFSZ)
-    assert len(os.listdir(tmp_path)) == 2 and len(helpers.load_run(tmp_path).losses) == 3
+    assert set(os.listdir(tmp_path)) == {FILE, "checkpoint.partial", "checkpoint.lock"}
+    assert len(helpers.load_run(tmp_path).losses) == 3
     assert_same_run(train(out=tmp_path, resume=True), whole)
     assert os.listdir(tmp_path) == [FILE]
 
@@ -347,6 +349,36 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert len(train(out=tmp_path, steps=1).losses) == 1
 
 
+def test_a_refused_run_leaves_the_lock_with_its_holder(tmp_path):
+    with Store(tmp_path) as holder:
+        holder.claim(tmp_path)
+        for _ in range(2):
+            with pytest.raises(CheckpointError, match="Another run"), Store(tmp_path) as other:
+                other.claim(tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
+@posix
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_disk_without_locks_is_used_and_says_so(whole, tmp_path, monkeypatch, capsys, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert_same_run(train(out=tmp_path), whole)
+    assert "Cannot lock" in capsys.readouterr().out and os.listdir(tmp_path) == [FILE]
+
+
+def test_a_store_keeps_only_what_it_cannot_write_in_the_slot_it_is_handed(stopped, tmp_path):
+    first, second, slot = Checkpoint.read(stopped), Checkpoint.read(stopped), Slot()
+    Store(None, slot).write(first)
+    Store(tmp_path, slot).write(second)
+    assert Store(None, slot).find(first.settings, resume=True) is first
+    with pytest.raises(CheckpointError, match="Cannot save"):
+        Store(tmp_path / "missing", slot).write(second)
+    assert Store.last_unsaved(slot) is second and UNSAVED.checkpoint is None
+
+
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(folder):
     with pytest.raises(DivergedError, match="not saved"):
         train(
@@ -386,7 +418,7 @@ def test_a_missing_setting_takes_its_default_and_an_unknown_one_is_refused():
     assert rebuild(helpers.Recipe, {"margin": 2}) == recipe
     assert rebuild(helpers.Size, json.loads(json.dumps(asdict(SIZE)))) == SIZE
     with pytest.raises(CheckpointError, match=r"lacks \(novelty\)"):
-        rebuild(helpers.Recipe, asdict(recipe) | {"novelty": 1})
+        rebuild(helpers.Recipe, {"margin": 2, "novelty": 1})
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
