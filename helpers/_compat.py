@@ -1,4 +1,4 @@
-"""Released names, served from where the code is today. Nothing else in the course uses them.
+"""Released names, served from where the code is today.
 
 Importing `helpers` adds an import hook that applies the two tables below, so programs and pickles
 that were written against an earlier release keep working. tests/test_compat.py lists their names.
@@ -7,8 +7,9 @@ that were written against an earlier release keep working. tests/test_compat.py 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -56,15 +57,44 @@ MOVED = {
 # attributes, which are also its constructor's keywords and the keys of its pickles.
 RENAMED = {
     "conversion": {
+        "oddity": "why_not_plain",
         "plan": "_compat:plan",
         "detect": "hardware.choice:detect",
         "device_name": "hardware.choice:device_name",
     },
+    "engines.emulated:EmulatedBlock": {"kept": "in_bf16"},
+    "engines.fp8_ops": {"cast_gradient": "cast_and_transpose"},
+    "engines.fp8_ops:Norm": {"normal": "normalized", "gain": "weight", "shift": "bias"},
+    "engines.fp8_ops:cast_and_transpose": {"gelu_of": "gelu_input"},
+    "engines.fp8_ops:gelu_cast": {"kept": "gelu_input", "kept_slot": "gelu_slot"},
+    "engines.fp8_ops:launch_cast": {"kept": "gelu_input"},
+    "engines.fp8_ops:matmul": {"fast": "fast_accum"},
+    "engines.fp8_ops:norm_cast": {"gain": "weight", "shift": "bias"},
+    "engines.fp8_ops:rebuild_gelu": {"kept": "gelu_input"},
+    "engines.fp8_ops:update_scales": {"tops": "limits"},
+    "engines.fused": {n: f"engines.fp8_ops:{n}" for n in ("output", "input_grad", "weight_grad")},
+    "engines.fused:FusedBlock": {
+        **{name: f"delayed.{name}" for name in ("scale", "history", "dtypes", "slots", "end_step")},
+        "tops": "delayed.limits",
+    },
+    "engines.plain:Block": {"then": "linear_after"},
+    "engines.te:TEBlock": {"kept": "in_bf16"},
+    "engines.te_linear": {"shell": "weightless_linear"},
+    "experiments.throughput:fp8_matmul": {"fast": "fast_accum"},
+    "numerics.recipes:Recipe": {"fast": "compiled"},
+    "plots.benchmark": {"ladder": "memory_steps"},
     "ladder": {"choose": "_compat:choose_by_scaling", "SCALINGS": "_compat:FP8_SCALINGS"},
     "model": {"choose_for": "hardware.choice:choose"},
     "plots.detection": {"ladder": "generations"},
     "compiled": {"detect": "hardware.machine:detect"},
 }
+# Names that checkpoints and recorded results keep, so that their formats stay as they are.
+STORED = {"compiled": "fast", "run_id": "sitting"}
+
+
+def stored(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {STORED.get(name, name): value for name, value in pairs}
+
 
 # Released definitions that today's code has no use for.
 
@@ -87,6 +117,16 @@ def plan(model: Any, precision: str, engine: str, recipe: Any) -> tuple[Any, Any
     choose = load("hardware.choice").choose
     choice = choose(precision, engine, recipe, target="linear", device=device)
     return choice, choice.recipe
+
+
+def with_delayed_scales(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled `FusedBlock` of the first release holds its scales itself."""
+    if "tops" in state.get("_buffers", ()):
+        fused = load("engines.fused")
+        delayed = state["_modules"]["delayed"] = fused.DelayedScales(fused.TENSORS, state["recipe"])
+        delayed._buffers, state["_buffers"] = translate(state["_buffers"], {"tops": "limits"}), {}
+        del state["dtypes"]
+    return state
 
 
 # The import hook.
@@ -156,19 +196,20 @@ def accepting(function: Callable[..., Any], names: dict[str, str]) -> Callable[.
     return call
 
 
+def assign(path: str, owner: Any, value: Any) -> None:
+    *parents, name = path.split(".")
+    setattr(functools.reduce(getattr, parents, owner), name, value)
+
+
 def alias_members(kind: Any, names: dict[str, str]) -> None:
     for released, today in names.items():
-        read, write = (
-            lambda self, name=today: getattr(self, name),
-            lambda self, value, name=today: setattr(self, name, value),
-        )
-        setattr(kind, released, property(read, write))
+        setattr(kind, released, property(attrgetter(today), functools.partial(assign, today)))
     if issubclass(kind, tuple):
         kind.__new__ = accepting(kind.__new__, names)  # type: ignore[method-assign]
         return
     kind.__init__ = accepting(kind.__init__, names)
-    restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
-    kind.__setstate__ = lambda self, state: restore(self, translate(state, names))
+    restore = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
+    kind.__setstate__ = lambda self, old: restore(self, translate(with_delayed_scales(old), names))
 
 
 def add_released_names(module: ModuleType) -> None:

@@ -1,5 +1,6 @@
 """Three ways to look at a computation: its kernels, what it saves for backward, and its time."""
 
+import re
 import statistics
 import time
 import warnings
@@ -12,6 +13,22 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from helpers.training.step import side_stream
+
+# A kernel is of the first kind whose pattern its name matches. A kernel from torch.compile is named
+# "triton" and then after every operator near it, though it runs no attention and no matmul.
+KERNEL_KINDS = {
+    "attention": "^(?!triton).*(sdpa|flash|fmha|attention|cudnn|dot_do_o|convert_dq)",
+    "matmul": "^(?!triton).*(nvjet|gemm|cutlass|cublas)|^(linear|mm)$",
+    "optimizer": "adam|multi_tensor|lerp",
+    "norm": r"\bln_|norm|gammabeta",
+    "GELU": "gelu|tanh|cast_transpose_fus",
+    "FP8 cast, transpose": "cast_(transpose|fp8|tile)|quantiz|transpose_|update_scales",
+    "other": "",
+}
+
+
+def kind_of(kernel: str) -> str:
+    return next(kind for kind, signs in KERNEL_KINDS.items() if re.search(signs, kernel.lower()))
 
 
 def kernel_times(work: Callable[[], object]) -> list[tuple[str, float]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers import recorded
+from helpers._compat import STORED
 from helpers.benchmark.cases import BASELINE, CASES
 from helpers.errors import SettingError, UnavailableError, at_least, one_of
 from helpers.hardware.machine import default_device, environment
@@ -31,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
     from helpers.benchmark.worker import Job
 
     sizes = [get_size(name) for name in dict.fromkeys(args.sizes)]
-    # Every sitting times the baseline afresh, so that each ratio comes from one card on one day.
+    # Every run times the baseline afresh, so that each ratio comes from one card on one day.
     cases = [one_of("case", name, CASES) for name in dict.fromkeys([BASELINE, *args.cases])]
     at_least("--repeats", args.repeats, 1)
     at_least("--jobs", args.jobs, 1)
@@ -44,11 +45,11 @@ def main(args: argparse.Namespace) -> int:
     jobs = [Job(s, case, args.repeats, profile=case in PROFILED) for case in cases for s in sizes]
     jobs.sort(key=lambda job: not CASES[job.case].compile)  # slow starters start together
 
-    sitting, baselines, failed = uuid.uuid4().hex[:8], {}, False
+    run_id, baselines, failed = uuid.uuid4().hex[:8], {}, False
     for row in run_jobs(jobs, args.jobs):
         if row["case"] == BASELINE:
             baselines[row["size"]] = row
-        row |= {"sitting": sitting, **ratios(row, baselines[row["size"]])}
+        row |= {STORED["run_id"]: run_id} | ratios(row, baselines[row["size"]])
         print(describe(row), flush=True)
         failed |= row["status"] == "failed"
         rows = merged(rows, row)

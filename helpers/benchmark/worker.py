@@ -6,17 +6,15 @@ It prepares, prints READY, waits for a line on its input, measures, and prints i
 import functools
 import json
 import math
-import re
 import statistics
 import sys
 import time
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from helpers.analysis.measure import kernel_times
+from helpers.analysis.measure import kernel_times, kind_of
 from helpers.benchmark.cases import CASES, Case
 from helpers.data.batches import Batch
 from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
@@ -27,13 +25,8 @@ from helpers.training.step import EAGER_STEPS, TrainStep, side_stream
 
 READY, ROW = "@ready", "@row "
 LR = 1e-4
-# The first pattern that matches a kernel's name gives its kind.
-KINDS = {
-    "attention": "sdpa|flash|fmha|cudnn",
-    "matmul": "nvjet|gemm|cutlass|cublas",
-    "optimizer": "adam|multi_tensor|lerp",
-    "casts, norms, GELU": "cast|norm|gelu|quantize|transpose|scale|amax|ln_|triton",
-}
+ELEMENTWISE = "casts, norms, GELU"
+KINDS = ("attention", "matmul", "optimizer", ELEMENTWISE, "other")
 
 
 @dataclass(frozen=True)
@@ -140,13 +133,13 @@ def measure(job: Job) -> dict[str, Any]:
 
 
 def time_by_kind(kernels: list[tuple[str, float]]) -> dict[str, float]:
-    microseconds: Counter[str] = Counter()
+    """Casts, norms and activations count as one kind, since a fused kernel does several of them."""
+    microseconds = dict.fromkeys(KINDS, 0)
     for name, duration in kernels:
-        # A compiled kernel is named after every operator near it, attention and matmuls included.
-        kinds = list(KINDS)[2:] if name.startswith("triton") else KINDS
-        kind = next((kind for kind in kinds if re.search(KINDS[kind], name, re.I)), "other")
-        microseconds[kind] += round(duration)
-    return {kind: microseconds[kind] / 1000 for kind in [*KINDS, "other"]}
+        kind = kind_of(name)
+        fused = kind not in KINDS or (kind == "other" and name.startswith("triton"))
+        microseconds[ELEMENTWISE if fused else kind] += round(duration)
+    return {kind: total / 1000 for kind, total in microseconds.items()}
 
 
 def main(arguments: dict[str, Any]) -> None:

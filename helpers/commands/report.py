@@ -17,13 +17,6 @@ from helpers.errors import SettingError
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
 SIZES = ("mini", "small", "wide", "xl")
-# What the fused engine aims for against the baseline: speed, and change in peak memory.
-TARGETS = {
-    ("fp8-fused", "small"): (1.15, -0.35),
-    ("fp8-fused", "wide"): (1.45, -0.33),
-    ("fp8-fused", "xl"): (1.55, -0.25),
-    ("fp8-fused-lean", "wide"): (1.30, -0.50),
-}
 
 
 def table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
@@ -67,16 +60,6 @@ def memory() -> str:
     return by_case(
         lambda r: f"{r['peak_mib']:.0f} ({r['reserved_mib']:.0f}) **{signed(r['memory_change'])}**"
     )
-
-
-def targets() -> str:
-    rows, lines = benchmark(), []
-    for (case, size), (speedup, change) in TARGETS.items():
-        row = rows[case, size]
-        fast = f"{row['speedup']:.3f}×" + ", missed" * (row["speedup"] < speedup)
-        small = signed(row["memory_change"], 1) + ", missed" * (row["memory_change"] > change)
-        lines.append([f"`{case}`", size, f"{speedup:.2f}×", fast, signed(change), small])
-    return table(["Case", "Size", "Speed target", "Measured", "Memory target", "Measured"], lines)
 
 
 def profile() -> str:
@@ -137,7 +120,7 @@ def loss() -> str:
     return by_case(lambda row: f"{row['loss']:.2f}")
 
 
-MAKERS = headline, hardware, speed, memory, loss, targets, profile, convergence, fp4, launch
+MAKERS = headline, hardware, speed, memory, loss, profile, convergence, fp4, launch
 TABLES = {make.__name__: make for make in MAKERS}
 
 

@@ -149,7 +149,7 @@ def reasons_to_leave(
         reasons[name].append("output head")
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     for name, layer in layers.items():
-        if why := oddity(layer):
+        if why := why_not_plain(layer):
             reasons[name].append(why)
         elif owners[id(layer.weight)] > 1:
             names = model.named_parameters(remove_duplicate=False)
@@ -199,7 +199,7 @@ def in_a_block(model: nn.Module, name: str) -> bool:
     return False
 
 
-def oddity(layer: Any) -> str:
+def why_not_plain(layer: Any) -> str:
     """Why this layer may not compute a plain `x @ weight.T + bias`, or an empty string."""
     if parametrize.is_parametrized(layer):
         return "it has a parametrization"

@@ -1,4 +1,4 @@
-"""One transformer block, computed in several ways from the same parameters."""
+"""One layer, computed in several ways from the same parameters. Start at `plain`."""
 
 from helpers.engines.plain import Block
 

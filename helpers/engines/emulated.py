@@ -41,7 +41,7 @@ class RoundedMatmuls(torch.autograd.Function):
 def rounded_linear(
     rows: Tensor, weight: Tensor, bias: Tensor | None, casts: nn.ModuleDict, recipe: Recipe
 ) -> Tensor:
-    dtype = torch.bfloat16 if recipe.fast else torch.float32
+    dtype = torch.bfloat16 if recipe.compiled else torch.float32
     learning = torch.is_grad_enabled()  # evaluation must leave the scales alone
     with torch.autocast(rows.device.type, enabled=False):
         out = RoundedMatmuls.apply(rows.to(dtype), weight.to(dtype), casts, learning)
@@ -70,20 +70,20 @@ class EmulatedLinear(nn.Linear):
 
 
 class EmulatedBlock(Block):
-    """Everything between the linear layers stays in FP32, or in BF16 if the recipe is `fast`."""
+    """Between the linear layers all stays in FP32, or in BF16 if the recipe is `compiled`."""
 
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
-        self.kept = recipe.keeps_in_bf16(index, size.layers)
+        self.in_bf16 = recipe.keeps_in_bf16(index, size.layers)
         super().__init__(size, recipe, index)
 
     def make_linear(self, inputs: int, outputs: int) -> nn.Linear:
-        if self.kept and self.recipe.fast:
+        if self.in_bf16 and self.recipe.compiled:
             return Linear(inputs, outputs, bias=False)  # its input is BF16 already
-        recipe = get_recipe(None, "bf16") if self.kept else self.recipe
+        recipe = get_recipe(None, "bf16") if self.in_bf16 else self.recipe
         return EmulatedLinear(inputs, outputs, bias=False, recipe=recipe)
 
     def scales(self) -> dict[str, DelayedScale]:
-        if self.kept:
+        if self.in_bf16:
             return {}
         return {
             f"{name}.{role}": state

@@ -1,4 +1,4 @@
-"""The fused engine's vocabulary: each function allocates its results and launches one kernel."""
+"""FP8 operations that know no architecture. Each allocates its results and launches a kernel."""
 
 from typing import NamedTuple
 
@@ -36,27 +36,26 @@ class Fp8(NamedTuple):
 class Norm(NamedTuple):
     """All that a LayerNorm's backward pass needs, and all that it takes to rebuild its output."""
 
-    normal: Tensor  # (x - mean) * rstd, in E4M3
+    normalized: Tensor  # (x - mean) * rstd, in E4M3
     rstd: Tensor
-    gain: Tensor
-    shift: Tensor
+    weight: Tensor
+    bias: Tensor
 
 
-def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast: bool = False) -> Tensor:
+def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
     """a @ b.T: FP8 tensor cores want both operands laid out along the sum.
 
-    `fast` leaves the whole sum in the tensor core's short accumulator. That suits a sum of
+    `fast_accum` leaves the whole sum in the tensor core's short accumulator. That suits a sum of
     mixed signs, but not a weight gradient, whose many tokens may all push one way.
     """
-    return torch._scaled_mm(
-        a.data, b.data.T, a.inverse_scale, b.inverse_scale, out_dtype=dtype, use_fast_accum=fast
-    )
+    scales = a.inverse_scale, b.inverse_scale
+    return torch._scaled_mm(a.data, b.data.T, *scales, out_dtype=dtype, use_fast_accum=fast_accum)
 
 
 def matmul_to_fp8(a: Fp8, b: Fp8, slot: Slot) -> Fp8:
     """a @ b.T, written in FP8 by the matmul itself. The result's scale rides along with a's."""
     a = Fp8(a.data, a.inverse_scale / slot.inverse_scale)
-    return Fp8(matmul(a, b, slot.dtype, fast=True), slot.inverse_scale)
+    return Fp8(matmul(a, b, slot.dtype, fast_accum=True), slot.inverse_scale)
 
 
 def empty(like: Tensor, slot: Slot, *shape: int) -> Fp8:
@@ -74,12 +73,12 @@ def launch_cast(
     rows: Tensor | None,
     columns: Tensor | None,
     affine: tuple[Tensor, Tensor] | None = None,
-    kept: Fp8 | None = None,
+    gelu_input: Fp8 | None = None,
 ) -> None:
-    height, width = kept.data.shape if kept else x.shape  # type: ignore[union-attr]
+    height, width = gelu_input.data.shape if gelu_input else x.shape  # type: ignore[union-attr]
     tiles = triton.cdiv(height, TILE["ROWS"]) * triton.cdiv(width, TILE["COLUMNS"])
     kernels.cast_tile[(tiles,)](
-        *(x, *(affine or [None] * 2), *(kept or [None] * 2)),
+        *(x, *(affine or [None] * 2), *(gelu_input or [None] * 2)),
         *(rows, columns, slot.inverse_scale, slot.amax),
         *(height, width, 0 if rows is None else rows.stride(0)),
         TRITON_DTYPES[slot.dtype],
@@ -93,15 +92,16 @@ def cast(x: Tensor, slot: Slot) -> Fp8:
     return out
 
 
-def cast_gradient(parts: list[Tensor], slot: Slot, gelu_of: Fp8 | None = None) -> tuple[Fp8, Fp8]:
-    """A gradient and its transpose. It may come in `parts`, side by side, or through a GELU."""
-    (height, width), count = parts[0].shape, len(parts)
-    rows = empty(parts[0], slot, height, count * width)
-    columns = empty_transpose(parts[0], slot, height, count * width)
-    for part, into_rows, into_columns in zip(
-        parts, rows.data.split(width, 1), columns.data.split(width, 0), strict=True
-    ):
-        launch_cast(slot, part.contiguous(), into_rows, into_columns, kept=gelu_of)
+def cast_and_transpose(
+    parts: list[Tensor], slot: Slot, gelu_input: Fp8 | None = None
+) -> tuple[Fp8, Fp8]:
+    """The `parts`, side by side, and their transpose. A gradient can pass through a GELU first."""
+    height, widths = len(parts[0]), [part.shape[1] for part in parts]
+    rows = empty(parts[0], slot, height, sum(widths))
+    columns = empty_transpose(parts[0], slot, height, sum(widths))
+    places = zip(rows.data.split(widths, 1), columns.data.split(widths), strict=True)
+    for part, (into_rows, into_columns) in zip(parts, places, strict=True):
+        launch_cast(slot, part.contiguous(), into_rows, into_columns, gelu_input=gelu_input)
     return rows, columns
 
 
@@ -114,20 +114,33 @@ def rebuild(x: Tensor, slot: Slot, affine: tuple[Tensor, Tensor] | None = None) 
 
 def rebuild_norm(norm: Norm, slot: Slot) -> Fp8:
     """The FP8 transpose of a LayerNorm's output."""
-    return rebuild(norm.normal, slot, (norm.gain, norm.shift))
+    return rebuild(norm.normalized, slot, (norm.weight, norm.bias))
 
 
-def rebuild_gelu(kept: Fp8, slot: Slot) -> Fp8:
-    """The FP8 transpose of GELU(kept)."""
-    out = empty_transpose(kept.data, slot, *kept.data.shape)
-    launch_cast(slot._replace(amax=None), None, None, out.data, kept=kept)
+def rebuild_gelu(gelu_input: Fp8, slot: Slot) -> Fp8:
+    """The FP8 transpose of GELU(gelu_input)."""
+    out = empty_transpose(gelu_input.data, slot, *gelu_input.data.shape)
+    launch_cast(slot._replace(amax=None), None, None, out.data, gelu_input=gelu_input)
     return out
 
 
-def gelu_cast(kept: Fp8, kept_slot: Slot, slot: Slot) -> Fp8:
-    out, count = empty(kept.data, slot, *kept.data.shape), kept.data.numel()
+def output(x: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+    return matmul(x, cast(weight, slot), dtype, fast_accum=True)
+
+
+def input_grad(grad: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+    """Casting the weight again is cheap, and saves keeping a copy of every one."""
+    return matmul(grad, rebuild(weight, slot), dtype, fast_accum=True)
+
+
+def weight_grad(grad_t: Fp8, x_t: Fp8) -> Tensor:
+    return matmul(grad_t, x_t, torch.float32)
+
+
+def gelu_cast(gelu_input: Fp8, gelu_slot: Slot, slot: Slot) -> Fp8:
+    out, count = empty(gelu_input.data, slot, *gelu_input.data.shape), gelu_input.data.numel()
     kernels.gelu_cast[(triton.cdiv(count, GELU["BLOCK"]),)](
-        *kept, kept_slot.amax, *out, slot.amax, count, **GELU
+        *gelu_input, gelu_slot.amax, *out, slot.amax, count, **GELU
     )
     return out
 
@@ -139,15 +152,16 @@ def whole_rows(width: int, tuning: dict[str, int]) -> dict[str, int]:
 
 
 def norm_cast(
-    x: Tensor, branch: Tensor | None, gain: Tensor, shift: Tensor, slot: Slot
+    x: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor, slot: Slot
 ) -> tuple[Tensor, Fp8, Norm]:
     """x plus the branch, if any; its LayerNorm in FP8; and what to keep for backward."""
     (height, width), out = x.shape, empty(x, slot, *x.shape)
     total = x if branch is None else torch.empty_like(x)
-    norm = Norm(torch.empty_like(x, dtype=torch.float8_e4m3fn), gain.new_empty(height), gain, shift)
+    normalized = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    norm = Norm(normalized, weight.new_empty(height), weight, bias)
     shape = whole_rows(width, NORM)
     kernels.norm_cast[(triton.cdiv(height, shape["ROWS"]),)](
-        *(x, branch, total, gain, shift, norm.normal, norm.rstd, *out, slot.amax),
+        *(x, branch, total, weight, bias, norm.normalized, norm.rstd, *out, slot.amax),
         *(height, width, 1e-5),
         **shape,
     )
@@ -155,18 +169,18 @@ def norm_cast(
 
 
 def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
-    """The gradients of x (the skip connection's included), of the gain and of the shift."""
+    """The gradients of x (the skip connection's included), of the weight and of the bias."""
     (height, width), out = grad.shape, torch.empty_like(grad)
     shape = whole_rows(width, NORM_BACKWARD)
     programs = min(triton.cdiv(height, shape["ROWS"]), NORM_BACKWARD["programs"])
-    partial_sums = norm.gain.new_empty(programs, 2, width)
+    partial_sums = norm.weight.new_empty(programs, 2, width)
     kernels.norm_backward[(programs,)](
         grad, skip_grad.contiguous(), *norm[:3], out, partial_sums, height, width, **shape
     )
     return out, *partial_sums.sum(0)
 
 
-def update_scales(scale: Tensor, history: Tensor, tops: Tensor) -> None:
+def update_scales(scale: Tensor, history: Tensor, limits: Tensor) -> None:
     length, count = history.shape
     padded = triton.next_power_of_2(count), triton.next_power_of_2(length)
-    kernels.update_scales[(1,)](scale, history, tops, count, length, *padded)
+    kernels.update_scales[(1,)](scale, history, limits, count, length, *padded)

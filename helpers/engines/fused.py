@@ -1,8 +1,19 @@
 """The `fused` engine: an FP8 block that keeps under half as much for backward as a BF16 one.
 
-Per token, in multiples of the width, it keeps 14 bytes: the two normalized inputs (1 + 1) and the
-GELU's input (4) in E4M3, and Q, K, V (6) and attention's output (2) in BF16. Backward rebuilds
-each weight gradient's FP8 operand from those while it casts. No matmul is repeated.
+A linear layer runs three matmuls in a step. Its input X is [tokens, inputs], its weight W is
+[outputs, inputs], and the gradient G of its output is [tokens, outputs].
+
+    output           X @ W.T   [tokens, outputs]   sums over inputs    reads X and W
+    input gradient   G @ W     [tokens, inputs]    sums over outputs   reads G and W.T
+    weight gradient  G.T @ X   [outputs, inputs]   sums over tokens    reads G.T and X.T
+
+FP8 tensor cores need the sum to run along the rows of both operands, so backward has to write
+transposed FP8 copies in any case. The kernel that writes X.T can recompute X on the way, from
+something smaller. That leaves little to save, in bytes per token and unit of width:
+
+    the two LayerNorms' normalized inputs   E4M3   1 + 1
+    the GELU's input                        E4M3   4
+    Q, K and V, and attention's output      BF16   6 + 2
 """
 
 from collections.abc import Callable
@@ -12,7 +23,8 @@ import torch
 from torch import Tensor
 
 from helpers.engines import fp8_ops as ops
-from helpers.engines.fp8_ops import DTYPES, Fp8, Norm, Slot
+from helpers.engines.delayed import DelayedScales
+from helpers.engines.fp8_ops import Fp8, Norm, Slot
 from helpers.engines.plain import LINEARS, Block
 from helpers.numerics.quantizers import ROLES
 from helpers.numerics.recipes import Recipe
@@ -23,19 +35,6 @@ TENSORS = [*(f"{linear}.{role}" for linear in LINEARS for role in ROLES), "gelu.
 Slots = dict[str, Slot]
 
 
-def output(x: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
-    return ops.matmul(x, ops.cast(weight, slot), dtype, fast=True)
-
-
-def input_grad(grad: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
-    """Casting the weight again is cheap, and saves keeping a copy of every one."""
-    return ops.matmul(grad, ops.rebuild(weight, slot), dtype, fast=True)
-
-
-def weight_grad(grad_t: Fp8, x_t: Fp8) -> Tensor:
-    return ops.matmul(grad_t, x_t, torch.float32)
-
-
 class NormQKV(torch.autograd.Function):
     """x -> x, Q, K, V. Passing x through lets one kernel add the skip connection's gradient."""
 
@@ -43,14 +42,14 @@ class NormQKV(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        gain: Tensor,
-        shift: Tensor,
+        norm_weight: Tensor,
+        norm_bias: Tensor,
         weight: Tensor,
         slots: Slots,
         end_step: Callable[[], None],
     ) -> tuple[Tensor, ...]:
-        x, normed, norm = ops.norm_cast(x, None, gain, shift, slots["qkv.input"])
-        qkv = output(normed, weight, slots["qkv.weight"], x.dtype)
+        x, normed, norm = ops.norm_cast(x, None, norm_weight, norm_bias, slots["qkv.input"])
+        qkv = ops.output(normed, weight, slots["qkv.weight"], x.dtype)
         ctx.save_for_backward(weight, *norm)
         ctx.slots, ctx.end_step = slots, end_step
         return x, *qkv.chunk(3, dim=1)
@@ -59,9 +58,9 @@ class NormQKV(torch.autograd.Function):
     def backward(ctx: Any, skip_grad: Tensor, *qkv_grads: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = ctx.saved_tensors
         norm, slots = Norm(*saved), ctx.slots
-        grad, grad_t = ops.cast_gradient(list(qkv_grads), slots["qkv.grad"])
-        d_weight = weight_grad(grad_t, ops.rebuild_norm(norm, slots["qkv.input"]))
-        d_normed = input_grad(grad, weight, slots["qkv.weight"], skip_grad.dtype)
+        grad, grad_t = ops.cast_and_transpose(list(qkv_grads), slots["qkv.grad"])
+        d_weight = ops.weight_grad(grad_t, ops.rebuild_norm(norm, slots["qkv.input"]))
+        d_normed = ops.input_grad(grad, weight, slots["qkv.weight"], skip_grad.dtype)
         ctx.end_step()  # this is the block's last cast
         return *ops.norm_backward(d_normed, skip_grad, norm), d_weight, None, None
 
@@ -73,14 +72,14 @@ class Projection(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, slots: Slots) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.slots = slots
-        return output(ops.cast(x, slots["proj.input"]), weight, slots["proj.weight"], x.dtype)
+        return ops.output(ops.cast(x, slots["proj.input"]), weight, slots["proj.weight"], x.dtype)
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), slots = ctx.saved_tensors, ctx.slots
-        grad, grad_t = ops.cast_gradient([out_grad], slots["proj.grad"])
-        d_weight = weight_grad(grad_t, ops.rebuild(x, slots["proj.input"]))
-        return input_grad(grad, weight, slots["proj.weight"], x.dtype), d_weight, None
+        grad, grad_t = ops.cast_and_transpose([out_grad], slots["proj.grad"])
+        d_weight = ops.weight_grad(grad_t, ops.rebuild(x, slots["proj.input"]))
+        return ops.input_grad(grad, weight, slots["proj.weight"], x.dtype), d_weight, None
 
 
 class NormMLP(torch.autograd.Function):
@@ -88,74 +87,50 @@ class NormMLP(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, slots: Slots, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        x, branch, gain, shift, w1, w2 = inputs
-        y, normed, norm = ops.norm_cast(x, branch, gain, shift, slots["fc1.input"])
-        kept = ops.matmul_to_fp8(normed, ops.cast(w1, slots["fc1.weight"]), slots["gelu.input"])
-        activated = ops.gelu_cast(kept, slots["gelu.input"], slots["fc2.input"])
-        ctx.save_for_backward(kept.data, w1, w2, *norm)  # no 16-bit tensor at all
+        x, branch, norm_weight, norm_bias, w1, w2 = inputs
+        y, normed, norm = ops.norm_cast(x, branch, norm_weight, norm_bias, slots["fc1.input"])
+        hidden = ops.matmul_to_fp8(normed, ops.cast(w1, slots["fc1.weight"]), slots["gelu.input"])
+        activated = ops.gelu_cast(hidden, slots["gelu.input"], slots["fc2.input"])
+        ctx.save_for_backward(hidden.data, w1, w2, *norm)  # no 16-bit tensor at all
         ctx.slots = slots
-        return y, output(activated, w2, slots["fc2.weight"], y.dtype)
+        return y, ops.output(activated, w2, slots["fc2.weight"], y.dtype)
 
     @staticmethod
     def backward(ctx: Any, skip_grad: Tensor, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, w1, w2, *saved = ctx.saved_tensors
+        codes, w1, w2, *saved = ctx.saved_tensors
         norm, slots, dtype = Norm(*saved), ctx.slots, out_grad.dtype
-        kept = Fp8(hidden, slots["gelu.input"].inverse_scale)
+        hidden = Fp8(codes, slots["gelu.input"].inverse_scale)
 
-        grad, grad_t = ops.cast_gradient([out_grad], slots["fc2.grad"])
-        d_w2 = weight_grad(grad_t, ops.rebuild_gelu(kept, slots["fc2.input"]))
-        d_activated = input_grad(grad, w2, slots["fc2.weight"], dtype)
+        grad, grad_t = ops.cast_and_transpose([out_grad], slots["fc2.grad"])
+        d_w2 = ops.weight_grad(grad_t, ops.rebuild_gelu(hidden, slots["fc2.input"]))
+        d_activated = ops.input_grad(grad, w2, slots["fc2.weight"], dtype)
         del grad, grad_t  # the step's peak is here, so free each tensor the moment it is spent
 
-        grad, grad_t = ops.cast_gradient([d_activated], slots["fc1.grad"], gelu_of=kept)
+        grad, grad_t = ops.cast_and_transpose([d_activated], slots["fc1.grad"], gelu_input=hidden)
         del d_activated
-        d_w1 = weight_grad(grad_t, ops.rebuild_norm(norm, slots["fc1.input"]))
-        d_normed = input_grad(grad, w1, slots["fc1.weight"], dtype)
-        d_y, d_gain, d_shift = ops.norm_backward(d_normed, skip_grad, norm)
-        return None, d_y, d_y, d_gain, d_shift, d_w1, d_w2
+        d_w1 = ops.weight_grad(grad_t, ops.rebuild_norm(norm, slots["fc1.input"]))
+        d_normed = ops.input_grad(grad, w1, slots["fc1.weight"], dtype)
+        d_y, d_norm_weight, d_norm_bias = ops.norm_backward(d_normed, skip_grad, norm)
+        return None, d_y, d_y, d_norm_weight, d_norm_bias, d_w1, d_w2
 
 
 class FusedBlock(Block):
-    scale: Tensor
-    history: Tensor
-    tops: Tensor
-
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
         super().__init__(size, recipe)
-        formats = [recipe.gradient if name.endswith("grad") else recipe.forward for name in TENSORS]
-        self.dtypes = [DTYPES[name] for name in formats]
-        state = {
-            "scale": torch.ones(len(TENSORS)),
-            "history": torch.zeros(recipe.history, len(TENSORS)),
-            "tops": torch.tensor([torch.finfo(d).max / 2**recipe.margin for d in self.dtypes]),
-        }
+        self.delayed = DelayedScales(TENSORS, recipe)
         # The GELU's input is measured only after its cast, so it needs headroom to show growth.
-        state["tops"][TENSORS.index("gelu.input")] /= 2
-        for name, tensor in state.items():
-            self.register_buffer(name, tensor, persistent=False)
+        self.delayed.limits[TENSORS.index("gelu.input")] /= 2
 
     def forward(self, x: Tensor) -> Tensor:
-        shape, slots, norm1, norm2 = x.shape, self.slots(), self.norm1, self.norm2
+        shape, slots = x.shape, self.delayed.slots()
+        attention = self.norm1.weight, self.norm1.bias, self.qkv.weight
         x = x.flatten(0, 1).contiguous()
-        x, *qkv = NormQKV.apply(x, norm1.weight, norm1.bias, self.qkv.weight, slots, self.end_step)
+        x, *qkv = NormQKV.apply(x, *attention, slots, self.delayed.end_step)
         attended = self.attend(*(part.view(shape) for part in qkv)).flatten(0, 1)
         branch = self.drop(Projection.apply(attended, self.proj.weight, slots))
-        mlp = norm2.weight, norm2.bias, self.fc1.weight, self.fc2.weight
+        mlp = self.norm2.weight, self.norm2.bias, self.fc1.weight, self.fc2.weight
         x, out = NormMLP.apply(slots, x, branch, *mlp)
         return (x + self.drop(out)).view(shape)
 
-    def slots(self) -> Slots:
-        """A snapshot of the scales, so that backward reads what forward wrote."""
-        inverses = (
-            self.scale[:, None].expand(-1, 4).reciprocal()[:, 0]
-        )  # 16-byte aligned, for cuBLAS
-        amaxes = list(self.history[0]) if torch.is_grad_enabled() else [None] * len(TENSORS)
-        return dict(zip(TENSORS, map(Slot, self.dtypes, inverses, amaxes), strict=True))
-
-    def end_step(self) -> None:
-        ops.update_scales(self.scale, self.history, self.tops)
-
     def scales(self) -> dict[str, DelayedScale]:
-        return {
-            name: DelayedScale(self.scale[i], self.history[:, i]) for i, name in enumerate(TENSORS)
-        }
+        return self.delayed.by_name()

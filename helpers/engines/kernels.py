@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 # Without this, each kernel is compiled twice: for amax slots on a 16-byte boundary, and off it.
-kernel = triton.jit(do_not_specialize_on_alignment=["amax", "kept_amax"])
+kernel = triton.jit(do_not_specialize_on_alignment=["amax", "gelu_amax"])
 
 CAST = "{ .reg .b16 a, b; OP a, $2, $1; OP b, $4, $3; mov.b32 $0, {a, b}; }"
 CAST_E4M3 = tl.constexpr(CAST.replace("OP", "cvt.rn.satfinite.e4m3x2.f32"))
@@ -30,9 +30,9 @@ def record_amax(value, amax):
 @triton.jit
 def scaled(value, inverse_scale, dtype: tl.constexpr):
     """Apply the scale that earlier steps chose, so that nothing waits for this step's amax."""
-    top: tl.constexpr = 448.0 if dtype == tl.float8e4nv else 57344.0
+    limit: tl.constexpr = 448.0 if dtype == tl.float8e4nv else 57344.0
     value *= 1 / tl.load(inverse_scale)
-    return tl.clamp(value, -top, top, propagate_nan=tl.PropagateNan.ALL)
+    return tl.clamp(value, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -69,8 +69,8 @@ def addresses(row, column, width):
 
 @kernel
 def norm_cast(
-    x, branch, total, gain, shift, kept, rstd, out, inverse_scale, amax, height, width, eps,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, branch, total, weight, bias, normalized, rstd, out, inverse_scale, amax,
+    height, width, eps, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """LayerNorm of x, or of total = x + branch, straight to FP8. A program takes whole rows."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -85,37 +85,37 @@ def norm_cast(
     value *= spread
     tl.store(rstd + row, spread, row < height)
     # Unit variance and at most sqrt(width) in size: E4M3 holds this without a scale.
-    tl.store(kept + at, value.to(tl.float8e4nv), inside)
-    value *= tl.load(gain + column, column < width, 0.0)
-    value = tl.where(inside, value + tl.load(shift + column, column < width, 0.0), 0.0)
+    tl.store(normalized + at, value.to(tl.float8e4nv), inside)
+    value *= tl.load(weight + column, column < width, 0.0)
+    value = tl.where(inside, value + tl.load(bias + column, column < width, 0.0), 0.0)
     tl.store(out + at, to_fp8(value, inverse_scale, out.dtype.element_ty), inside)
     record_amax(value, amax)
 
 
 @kernel
 def gelu_cast(
-    kept, kept_inverse_scale, kept_amax, out, inverse_scale, amax, count, BLOCK: tl.constexpr
+    gelu_input, gelu_inverse_scale, gelu_amax, out, inverse_scale, amax, count, BLOCK: tl.constexpr
 ):
     """FP8 in, GELU in FP32, FP8 out: one byte read and one written, and both amaxes noted."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    hidden = tl.load(kept + at, at < count, 0.0).to(tl.float32) * tl.load(kept_inverse_scale)
+    hidden = tl.load(gelu_input + at, at < count, 0.0).to(tl.float32) * tl.load(gelu_inverse_scale)
     activated = hidden * gelu_gate(hidden)
     tl.store(out + at, to_fp8(activated, inverse_scale, out.dtype.element_ty), at < count)
-    record_amax(hidden, kept_amax)
+    record_amax(hidden, gelu_amax)
     record_amax(activated, amax)
 
 
 @triton.jit
-def read(x, gain, shift, kept, kept_inverse_scale, row, column, height, width):
-    """x, x * gain + shift, GELU(kept) or x * GELU'(kept), according to what is given."""
+def read(x, weight, bias, gelu_input, gelu_inverse_scale, row, column, height, width):
+    """By what is given: x, x * weight + bias, GELU(gelu_input), or x * GELU'(gelu_input)."""
     at, inside = row * width + column, (row < height) & (column < width)
     if x is not None:
         value = tl.load(x + at, inside, 0.0).to(tl.float32)
-    if gain is not None:
-        value *= tl.load(gain + column, column < width, 0.0)
-        value = tl.where(inside, value + tl.load(shift + column, column < width, 0.0), 0.0)
-    if kept is not None:
-        hidden = tl.load(kept + at, inside, 0.0).to(tl.float32) * tl.load(kept_inverse_scale)
+    if weight is not None:
+        value *= tl.load(weight + column, column < width, 0.0)
+        value = tl.where(inside, value + tl.load(bias + column, column < width, 0.0), 0.0)
+    if gelu_input is not None:
+        hidden = tl.load(gelu_input + at, inside, 0.0).to(tl.float32) * tl.load(gelu_inverse_scale)
         gate = gelu_gate(hidden)
         if x is None:
             value = hidden * gate
@@ -127,7 +127,7 @@ def read(x, gain, shift, kept, kept_inverse_scale, row, column, height, width):
 
 @kernel
 def cast_tile(
-    x, gain, shift, kept, kept_inverse_scale, rows, columns, inverse_scale, amax,
+    x, weight, bias, gelu_input, gelu_inverse_scale, rows, columns, inverse_scale, amax,
     height, width, rows_stride,
     DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -136,15 +136,14 @@ def cast_tile(
     The transpose moves 32-bit words that hold four rows each, which is quicker than moving bytes.
     """
     across = tl.cdiv(width, COLUMNS)
-    word = (tl.program_id(0) // across).to(tl.int64) * (ROWS // 4) + tl.arange(0, ROWS // 4)[
-        :, None
-    ]
+    first = (tl.program_id(0) // across).to(tl.int64) * (ROWS // 4)
+    word = first + tl.arange(0, ROWS // 4)[:, None]
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     four = ()
     largest = tl.zeros((ROWS // 4, COLUMNS), tl.float32)
     for byte in tl.static_range(4):
         row = 4 * word + byte
-        value = read(x, gain, shift, kept, kept_inverse_scale, row, column, height, width)
+        value = read(x, weight, bias, gelu_input, gelu_inverse_scale, row, column, height, width)
         largest = tl.maximum(largest, tl.abs(value))
         value = scaled(value, inverse_scale, DTYPE)
         four += (value,)
@@ -160,37 +159,37 @@ def cast_tile(
 
 @triton.jit
 def norm_backward(
-    grad, skip_grad, kept, rstd, gain, out, partial_sums, height, width,
+    grad, skip_grad, normalized, rstd, weight, out, partial_sums, height, width,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """LayerNorm's input gradient plus the skip connection's, and a share of its parameters'."""
     column = tl.arange(0, COLUMNS)[None, :] + tl.zeros((ROWS, 1), tl.int32)
-    gains = tl.load(gain + column, column < width, 0.0)
-    gain_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
-    shift_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
+    weights = tl.load(weight + column, column < width, 0.0)
+    weight_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
+    bias_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
     first = tl.program_id(0) * ROWS
     while first < height:
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         at, inside = addresses(row, column, width), (row < height) & (column < width)
         dy = tl.load(grad + at, inside, 0.0).to(tl.float32)
-        normal = tl.load(kept + at, inside, 0.0).to(tl.float32)
+        normal = tl.load(normalized + at, inside, 0.0).to(tl.float32)
         skip = tl.load(skip_grad + at, inside, 0.0)
         spread = tl.load(rstd + row, row < height, 0.0)
-        gain_grad += dy * normal
-        shift_grad += dy
-        dy *= gains
+        weight_grad += dy * normal
+        bias_grad += dy
+        dy *= weights
         along_normal = tl.sum(dy * normal, 1, keep_dims=True) / width
         dx = (dy - tl.sum(dy, 1, keep_dims=True) / width - normal * along_normal) * spread
         tl.store(out + at, dx + skip, inside)
         first += tl.num_programs(0) * ROWS
     column = tl.arange(0, COLUMNS)[None, :]
     mine = partial_sums + tl.program_id(0) * 2 * width + column
-    tl.store(mine, tl.sum(gain_grad, 0, keep_dims=True), column < width)
-    tl.store(mine + width, tl.sum(shift_grad, 0, keep_dims=True), column < width)
+    tl.store(mine, tl.sum(weight_grad, 0, keep_dims=True), column < width)
+    tl.store(mine + width, tl.sum(bias_grad, 0, keep_dims=True), column < width)
 
 
 @triton.jit
-def update_scales(scale, history, tops, count, length, COUNT: tl.constexpr, LENGTH: tl.constexpr):
+def update_scales(scale, history, limits, count, length, COUNT: tl.constexpr, LENGTH: tl.constexpr):
     """`DelayedScale.update` for all of a block's tensors, in one launch instead of dozens."""
     tensor, age = tl.arange(0, COUNT)[None, :], tl.arange(0, LENGTH)[:, None]
     seen = tl.load(history + tensor, tensor < count, 0.0).to(tl.int32, bitcast=True) != 0
@@ -198,7 +197,7 @@ def update_scales(scale, history, tops, count, length, COUNT: tl.constexpr, LENG
     rolled = tl.load(history + (age + 1) % length * count + tensor, inside, 0.0)
     largest = tl.max(tl.where(rolled == rolled, rolled, 0.0), 0, keep_dims=True)
     usable = (largest > 0) & (largest < float("inf"))
-    chosen = tl.load(tops + tensor, usable, 1.0) / tl.where(usable, largest, 1.0)
+    chosen = tl.load(limits + tensor, usable, 1.0) / tl.where(usable, largest, 1.0)
     tl.store(scale + tensor, tl.minimum(chosen, 2.0**126), usable)
     tl.debug_barrier()  # every read of the history must precede every write
     tl.store(history + age * count + tensor, tl.where(age == 0, 0.0, rolled), inside)

@@ -15,7 +15,7 @@ def cast(x: Tensor, fmt: str) -> tuple[ops.Fp8, ops.Fp8]:
     """`x` and its transpose in FP8, scaled by its own amax."""
     largest = torch.linalg.vector_norm(x, torch.inf).float()
     inverse_scale = (largest / torch.finfo(DTYPES[fmt]).max).clamp(min=1e-36)
-    return ops.cast_gradient([x], ops.Slot(DTYPES[fmt], inverse_scale, None))
+    return ops.cast_and_transpose([x], ops.Slot(DTYPES[fmt], inverse_scale, None))
 
 
 class Fp8Matmuls(torch.autograd.Function):

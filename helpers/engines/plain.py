@@ -50,12 +50,12 @@ class Block(nn.Module):
         return Linear(inputs, outputs, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.then(self.norm1, self.qkv, x)
+        qkv = self.linear_after(self.norm1, self.qkv, x)
         x = x + self.drop(self.proj(self.attend(*qkv.chunk(3, dim=-1))))
-        hidden = self.then(self.norm2, self.fc1, x)
-        return x + self.drop(self.then(GELU, self.fc2, hidden))
+        hidden = self.linear_after(self.norm2, self.fc1, x)
+        return x + self.drop(self.linear_after(GELU, self.fc2, hidden))
 
-    def then(self, cheap: nn.Module, linear: nn.Module, x: Tensor) -> Tensor:
+    def linear_after(self, cheap: nn.Module, linear: nn.Module, x: Tensor) -> Tensor:
         """`linear(cheap(x))`. With `recompute`, backward rebuilds the value between the two."""
         if not self.recompute:
             return linear(cheap(x))

@@ -73,7 +73,7 @@ class TEBlock(Block):
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
         super().__init__(size, recipe)
         self.fp8_recipe = None if recipe.scaling == "none" else te_recipe(recipe)
-        self.kept = recipe.keeps_in_bf16(index, size.layers)
+        self.in_bf16 = recipe.keeps_in_bf16(index, size.layers)
         if recipe.scaling in ("mx", "nvfp4") and size.width % 32:
             raise SettingError(
                 f"TE's MXFP8 and NVFP4 cannot take a width of {size.width}. "
@@ -119,7 +119,7 @@ class TEBlock(Block):
         # TE computes in the autocast dtype, and returns FP32 gradients for FP32 master weights.
         with (
             torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
-            te.autocast(enabled=False) if self.kept else nullcontext(),
+            te.autocast(enabled=False) if self.in_bf16 else nullcontext(),
         ):
             x = self.layer(x)
         if not torch.is_grad_enabled():

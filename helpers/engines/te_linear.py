@@ -12,7 +12,9 @@ from helpers.numerics.recipes import Recipe
 
 
 @functools.cache
-def shell(shape: torch.Size, bias: bool, recipe: Recipe, device: torch.device) -> tuple[Any, Any]:
+def weightless_linear(
+    shape: torch.Size, bias: bool, recipe: Recipe, device: torch.device
+) -> tuple[Any, Any]:
     """A `te.Linear` without weights. Only delayed scaling keeps state, so layers can share one."""
     return te.Linear(shape[1], shape[0], bias=bias, device="meta"), te_recipe(recipe)
 
@@ -26,7 +28,7 @@ def linear(
             return linear(x.bfloat16(), weight, bias, recipe, torch.bfloat16).to(dtype)
     # cuBLAS adds only a 16-bit bias, and TE would round an FP32 one to fit.
     inside = {} if bias is None or dtype == torch.float32 else {"bias": bias}
-    layer, settings = shell(weight.shape, bool(inside), recipe, x.device)
+    layer, settings = weightless_linear(weight.shape, bool(inside), recipe, x.device)
     # Opened here, not around the model, so that activation checkpointing recomputes in FP8 too.
     with te.autocast(enabled=True, recipe=settings):
         out = torch.func.functional_call(

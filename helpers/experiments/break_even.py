@@ -22,7 +22,7 @@ def times_at(width: int) -> dict[str, float]:
     backward = forward._replace(dtype=torch.float8_e5m2)
 
     def casts() -> list[tuple[ops.Fp8, ops.Fp8]]:
-        rows, columns = ops.cast_gradient([grad], backward)
+        rows, columns = ops.cast_and_transpose([grad], backward)
         return [
             (ops.cast(x, forward), ops.cast(weight, forward)),
             (rows, ops.rebuild(weight, forward)),
@@ -32,7 +32,7 @@ def times_at(width: int) -> dict[str, float]:
     operands = casts()
 
     def fp8_matmuls() -> list[torch.Tensor]:
-        return [ops.matmul(a, b, x.dtype, fast=i == 0) for i, (a, b) in enumerate(operands)]
+        return [ops.matmul(a, b, x.dtype, fast_accum=i == 0) for i, (a, b) in enumerate(operands)]
 
     def bf16_matmuls() -> list[torch.Tensor]:
         return [x @ weight.T, grad @ weight, grad.T @ x]

@@ -15,7 +15,7 @@ STEPS = 700
 
 
 def emulated(name: str, **changes: Any) -> dict[str, Any]:
-    recipe = replace(RECIPES[name], fast=True, **changes)
+    recipe = replace(RECIPES[name], compiled=True, **changes)
     return {"precision": recipe.precision, "engine": "emulated", "recipe": recipe}
 
 

@@ -18,7 +18,7 @@ def layer_us(name: str, x: Tensor, weights: Tensor) -> float:
     """Microseconds for `x @ weight.T`, with both operands already in the format."""
     x, weights = x.to(DTYPES[name]), weights.to(DTYPES[name])
     matmuls = [
-        fp8_matmul(x, weight, torch.bfloat16, fast=False)
+        fp8_matmul(x, weight, torch.bfloat16, fast_accum=False)
         if name == "fp8"
         else lambda weight=weight: x @ weight.T
         for weight in weights

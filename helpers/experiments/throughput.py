@@ -17,9 +17,12 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
 }
-TENSOR_CORES_SINCE = dict(
-    tf32=BF16_CAPABILITY, fp16=FP16_CAPABILITY, bf16=BF16_CAPABILITY, fp8=FP8_CAPABILITY
-)
+TENSOR_CORES_SINCE = {
+    "tf32": BF16_CAPABILITY,
+    "fp16": FP16_CAPABILITY,
+    "bf16": BF16_CAPABILITY,
+    "fp8": FP8_CAPABILITY,
+}
 BURST = 4  # matmuls per timing, so that launches overlap with the work
 
 
@@ -31,14 +34,16 @@ def native_formats(machine: Machine) -> list[str]:
     ]
 
 
-def fp8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, fast: bool) -> Callable[[], Tensor]:
+def fp8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, fast_accum: bool) -> Callable[[], Tensor]:
     one = torch.ones((), device=a.device)
-    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=dtype, use_fast_accum=fast)
+    return lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=dtype, use_fast_accum=fast_accum)
 
 
 def tflops(name: str, a: Tensor, b: Tensor) -> float:
     a, b = a.to(DTYPES[name]), b.to(DTYPES[name])
-    matmul = fp8_matmul(a, b, torch.bfloat16, fast=False) if name == "fp8" else lambda: a @ b.T
+    matmul = (
+        fp8_matmul(a, b, torch.bfloat16, fast_accum=False) if name == "fp8" else lambda: a @ b.T
+    )
 
     def burst() -> None:
         for _ in range(BURST):
@@ -58,8 +63,8 @@ def accumulation(terms: int, device: str) -> dict[str, float]:
     a, b = values.to(device).to(DTYPES["fp8"])
     exact = a.float().double() @ b.float().double().T
     errors = {
-        name: relative_error(fp8_matmul(a, b, torch.float32, fast)(), exact)
-        for name, fast in [("fast", True), ("promoted", False)]
+        name: relative_error(fp8_matmul(a, b, torch.float32, fast_accum)(), exact)
+        for name, fast_accum in [("fast", True), ("promoted", False)]
     }
     return {"terms": terms, **errors}
 

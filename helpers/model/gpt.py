@@ -29,7 +29,7 @@ class GPT(nn.Module):
         super().__init__()
         self.size, self.choice, self.recipe = size, choice, recipe
         self.dtype = ACTIVATION_DTYPES.get(choice.precision, torch.bfloat16)
-        if choice.engine == "emulated" and not recipe.fast:
+        if choice.engine == "emulated" and not recipe.compiled:
             self.dtype = torch.float32
         # FP8 matmuls need a multiple of 16 rows. A coarser step also spares cuDNN from planning
         # attention afresh at every length that generation passes through.

@@ -1,4 +1,4 @@
-"""Quantizers as compiled kernels, for recipes with `fast=True`.
+"""Quantizers as compiled kernels, for recipes with `compiled=True`.
 
 Step by step, a quantizer reads and writes its tensor a dozen times. Compiled, it does so twice.
 """

@@ -44,7 +44,7 @@ class Quantizer(nn.Module):
     def in_blocks(
         self, x: Tensor, shape: tuple[int, int], quantize: Callable[..., Tensor], *settings: Any
     ) -> Tensor:
-        if self.recipe.fast:
+        if self.recipe.compiled:
             return per_block(x, shape, lambda cut: run_compiled(quantize, cut, *settings))
         return per_block(x, shape, lambda cut: quantize(cut, *settings))
 
@@ -58,7 +58,7 @@ def with_one_scale(cut: Tensor, fmt: Format) -> Tensor:
 
 class CurrentQuantizer(Quantizer):
     def forward(self, x: Tensor, learning: bool) -> Tensor:
-        if self.recipe.fast:  # the blocks share one scale: they only give the kernel its shape
+        if self.recipe.compiled:  # the blocks share one scale: they only give the kernel its shape
             return self.in_blocks(x, (1, 16), with_one_scale, self.format)
         return quantize_dequantize(x, scale_for(amax(x), self.format), self.format)
 

@@ -33,8 +33,8 @@ class Recipe:
     bf16_share: the share of a GPT's blocks, counted from the last, that stay in BF16. It is
         rounded to whole blocks: 0.15 is one of 6, and none of 2.
 
-    fast: emulate several times faster on a GPU with BF16. Quantizers are compiled, and activations
-        and rounded operands are held in BF16, not FP32, which moves each by up to 0.4%.
+    compiled: compile the quantizers, which is several times faster on a GPU with BF16. Activations
+        and rounded operands are then held in BF16, not FP32, which moves each by up to 0.4%.
     """
 
     scaling: str = "delayed"
@@ -48,7 +48,7 @@ class Recipe:
     hadamard: bool = False
     square: bool = False
     bf16_share: float = 0.0
-    fast: bool = False
+    compiled: bool = False
 
     def __post_init__(self) -> None:
         one_of("scaling", self.scaling, SCALINGS)
@@ -67,8 +67,8 @@ class Recipe:
         if self.scaling not in ("mx", "nvfp4"):
             if self.stochastic or self.hadamard or self.square or self.bf16_share:
                 raise SettingError("The FP4 remedies need scaling='mx' or 'nvfp4'. Leave them out.")
-            if self.fast and self.scaling != "current":
-                raise SettingError("fast needs 'current', 'mx' or 'nvfp4' scaling. Leave it out.")
+            if self.compiled and self.scaling != "current":
+                raise SettingError("compiled needs 'current', 'mx' or 'nvfp4' scaling. Drop it.")
 
     @property
     def precision(self) -> str:
@@ -84,8 +84,8 @@ class Recipe:
     @property
     def needs_emulation(self) -> bool:
         """Whether this is a recipe for experiments, which the GPU engines do not offer."""
-        if self.scaling == "nvfp4" or self.fast:
-            return self.fast
+        if self.scaling == "nvfp4" or self.compiled:
+            return self.compiled
         if self.stochastic or self.hadamard or self.square or self.rule != "up":
             return True
         formats = self.forward == "e4m3" and self.gradient in ("e4m3", "e5m2")

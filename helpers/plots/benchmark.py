@@ -69,7 +69,7 @@ def stacked(bars: Mapping[str, Mapping[str, float]], unit: str, title: str) -> N
     plt.show()
 
 
-def ladder(benchmark: Result, size: str, steps: Mapping[str, str]) -> None:
+def memory_steps(benchmark: Result, size: str, steps: Mapping[str, str]) -> None:
     """Peak memory, a case to a row, with the change from the row above."""
     peaks = by_size_and_case(benchmark).loc[size].peak_mib[list(steps)] / 1024
     _, axes = plt.subplots(figsize=(8.5, 3.3))

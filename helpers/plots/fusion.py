@@ -1,6 +1,5 @@
 """Figures and tables for notebook 04. A result holds rows from `experiments.fusion.Bench`."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,25 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import FancyBboxPatch, Patch, Rectangle
 
+from helpers.analysis.measure import KERNEL_KINDS, kind_of
 from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, table
 from helpers.recorded import Result
 
 Row = Mapping[str, Any]
 
-# A kernel is of the first kind whose pattern its name matches.
-KINDS = {
-    "attention": "sdpa|flash|fmha|attention|cudnn|dot_do_o|convert_dq",
-    "matmul": "nvjet|gemm|cutlass|^(linear|mm)$",
-    "norm": "^ln_|layer_?norm|gammabeta",
-    "GELU": "gelu|tanh|cast_transpose_fus",
-    "FP8 cast, transpose": "cast_transpose|cast_fp8|quantiz|transpose_",
-    "other": "",
-}
+KINDS = [kind for kind in KERNEL_KINDS if kind != "optimizer"]
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "uint8": "fp8"}
-
-
-def kind_of(kernel: str) -> str:
-    return next(kind for kind, signs in KINDS.items() if re.search(signs, kernel.lower()))
 
 
 def saved_mib(row: Row, weights: bool = False) -> float:

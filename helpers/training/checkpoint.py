@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from helpers._compat import stored
 from helpers.errors import CheckpointError
 from helpers.numerics.recipes import Recipe
 from helpers.sizes import Size
@@ -50,7 +51,7 @@ class Checkpoint:
 
     def write(self, folder: Path) -> None:
         """Whenever this is cut short, the folder holds the last checkpoint or this one, whole."""
-        content = {"settings": asdict(self.settings), "state": self.state}
+        content = {"settings": asdict(self.settings, dict_factory=stored), "state": self.state}
         run = json.dumps(content, default=lambda number: number.item())  # NumPy's numbers
         header = {"format": FORMAT, "version": str(VERSION), "run": run}
         header["crc32"] = checksum(run, self.tensors)
@@ -136,14 +137,14 @@ def rebuild(kind: Any, value: Any) -> Any:
     """Undo `asdict` and JSON. A field that is newer than the file takes its default."""
     if not is_dataclass(kind):
         return tuple(value) if isinstance(value, list) else value
-    types = {field.name: field.type for field in fields(kind)}
-    if unknown := sorted(value.keys() - types.keys()):
+    known: dict[str, Any] = stored((field.name, field) for field in fields(kind))
+    if unknown := sorted(value.keys() - known.keys()):
         raise CheckpointError(
             f"The run was saved with a setting that this copy of the course lacks "
             f"({', '.join(unknown)}). Update the course."
         )
     make: Any = kind
-    return make(**{name: rebuild(types[name], part) for name, part in value.items()})
+    return make(**{known[key].name: rebuild(known[key].type, part) for key, part in value.items()})
 
 
 def differences(saved: Any, asked: Any) -> list[str]:

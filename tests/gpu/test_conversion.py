@@ -71,8 +71,10 @@ class TestTE(GpuChecks):
         """With FP8 standing in for NVFP4's kernels, so that it runs before Blackwell."""
         from helpers.engines import te_linear
 
-        layer, settings = te_linear.shell(torch.Size([64, 64]), True, RECIPES["current"], "test")
-        monkeypatch.setattr(te_linear, "shell", lambda *key: (layer, settings))
+        layer, settings = te_linear.weightless_linear(
+            torch.Size([64, 64]), True, RECIPES["current"], "test"
+        )
+        monkeypatch.setattr(te_linear, "weightless_linear", lambda *key: (layer, settings))
         plain, x, seen = nn.Linear(64, 64).cuda(), torch.randn(64, 64, device="cuda"), []
         ours = copy.deepcopy(plain)
         switch(ours, RECIPES["nvfp4"], "te")

@@ -121,7 +121,7 @@ class TestFused:
         x = x.to(dtype)
         amax, inverse_scale = torch.zeros((), device="cuda"), torch.tensor(0.25, device="cuda")
         slot = fp8_ops.Slot(fp8_ops.DTYPES[fmt], inverse_scale, amax)
-        rows, columns = fp8_ops.cast_gradient([x], slot)
+        rows, columns = fp8_ops.cast_and_transpose([x], slot)
         assert torch.equal(rows.data.float(), helpers.round_to(4 * x, fmt))
         assert torch.equal(columns.data.float()[:, :203], rows.data.float().T)
         assert columns.data.shape == (80, 208) and not columns.data.float()[:, 203:].any()

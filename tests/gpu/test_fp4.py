@@ -40,7 +40,7 @@ def both_ways(quantizer, x):
 def test_compiled_quantizers_round_as_eager_ones_do(name, role):
     x = sample()
     with torch.no_grad():
-        fast = both_ways(cast(name, role, fast=True, hadamard=False), x)
+        fast = both_ways(cast(name, role, compiled=True, hadamard=False), x)
         eager = both_ways(cast(name, role, hadamard=False), x.float())
     for got, expected in zip(fast, eager, strict=True):
         # Compiled division can be a bit off, which sends a tie the other way.
@@ -54,14 +54,14 @@ def test_a_gpu_without_bf16_follows_a_fast_recipe_uncompiled(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     monkeypatch.setattr(compiled, "compiled_in_fp32", lambda: pytest.fail("it compiled"))
     x = sample()
-    fast, eager = cast(name, "input", fast=True)(x, True), cast(name, "input")(x.float(), True)
+    fast, eager = cast(name, "input", compiled=True)(x, True), cast(name, "input")(x.float(), True)
     assert torch.equal(fast, eager.bfloat16())
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("fast", [False, True])
 def test_each_replay_of_a_graph_rounds_afresh(name, fast):
-    quantizer = cast(name, "grad", fast=fast, hadamard=False)
+    quantizer = cast(name, "grad", compiled=fast, hadamard=False)
     x = sample() if fast else sample().float()
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
@@ -79,7 +79,9 @@ def test_each_replay_of_a_graph_rounds_afresh(name, fast):
 @pytest.mark.parametrize(("name", "fast"), [("nvfp4", False), ("mxfp4", False), ("nvfp4", True)])
 def test_fp4_trains_from_a_graph_and_follows_bf16(name, fast):
     task, common = helpers.reversal_task(2000), {"size": SIZE, "steps": 20, "progress": False}
-    run = helpers.train(task, name, "emulated", recipe=replace(RECIPES[name], fast=fast), **common)
+    run = helpers.train(
+        task, name, "emulated", recipe=replace(RECIPES[name], compiled=fast), **common
+    )
     baseline = helpers.train(task, "bf16", "torch", **common)
     assert run.losses != baseline.losses
     assert run.val_loss == pytest.approx(baseline.val_loss, rel=0.05)

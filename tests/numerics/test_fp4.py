@@ -118,7 +118,7 @@ def test_fast_emulation_is_as_far_from_exact_as_the_plain_kind(name, monkeypatch
     monkeypatch.setattr(compiled, "compiled_in_fp32", lambda: compiled.in_fp32)  # see tests/gpu
     recipe = replace(RECIPES[name], stochastic=False)
     (x, w, g), plain = one_pass(recipe)
-    _, fast = one_pass(replace(recipe, fast=True))
+    _, fast = one_pass(replace(recipe, compiled=True))
     for a, b, exact in zip(fast, plain, (x @ w.T, g @ w, g.T @ x), strict=True):
         assert relative_error(a, exact) == pytest.approx(relative_error(b, exact), rel=0.05)
 
@@ -145,7 +145,7 @@ def test_recipes_survive_json_and_name_their_precision():
         ({"rule": "ocp"}, "Leave rule out"),
         ({"scaling": "mx", "bf16_share": 1}, "below 1"),
         ({"scaling": "mx", "bf16_share": math.nan}, "below 1"),
-        ({"fast": True}, "'current'"),
+        ({"compiled": True}, "'current'"),
     ],
 )
 def test_a_recipe_refuses_settings_that_would_be_ignored(settings, remedy):
