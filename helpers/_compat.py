@@ -41,7 +41,7 @@ MOVED = {
     "run": ["training.run"],
     "saving": ["training.saving"],
     "scaling": ["numerics.scaling"],
-    "schemes": ["numerics.schemes"],
+    "schemes": ["numerics.schemes", "numerics.microscaling"],
     "serving": ["serving.precisions"],
     "state": ["training.state"],
     "step": ["training.step"],
@@ -83,6 +83,8 @@ RENAMED = {
     "experiments.throughput:fp8_matmul": {"fast": "fast_accum"},
     "numerics.recipes:Recipe": {"fast": "compiled"},
     "plots.benchmark": {"ladder": "memory_steps"},
+    "text": {"SAMPLE": "_compat:TEXT_SAMPLE"},
+    "training.saving:Store": {"unsaved": "slot.checkpoint"},
     "ladder": {"choose": "_compat:choose_by_scaling", "SCALINGS": "_compat:FP8_SCALINGS"},
     "model": {"choose_for": "hardware.choice:choose"},
     "plots.detection": {"ladder": "generations"},
@@ -99,6 +101,7 @@ def stored(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 # Released definitions that today's code has no use for.
 
 FP8_SCALINGS = ("delayed", "current", "block", "mx", "none")
+TEXT_SAMPLE = 2**16
 
 
 def choose_by_scaling(

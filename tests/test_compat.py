@@ -19,7 +19,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 LINES = (FIXTURES / "released-names.txt").read_text(encoding="utf-8").splitlines()
 RELEASED = {path: names for path, *names in map(str.split, LINES)}
 # Inner steps of code that is gone. No released page, notebook or test used them.
-WITHDRAWN = {"helpers.commands.report": ["TARGETS", "targets"]}
+WITHDRAWN = {
+    "helpers.commands.report": ["TARGETS", "targets"],
+    "helpers.text": ["MARKS", "CONTROLS", "looks_binary", "unmarked_encoding", "undecodable"],
+}
 
 
 def parameters(definition):

@@ -1,5 +1,6 @@
 """Read a text file into training data, however it was saved."""
 
+import math
 import os
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from helpers.sizes import SIZES
 
 LARGEST = 2**30
 UNICODE = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-CAUSES = "It is binary, damaged, or in another encoding, such as Windows-1252."
+CONTAINERS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a ZIP or Office file", b"\x1f\x8b": "a gzip file"}
 REMEDY = "Save it as UTF-8 text, or name its encoding, as in encoding='cp1252' (--encoding cp1252)."
 
 
@@ -24,7 +25,12 @@ def load_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> D
     except OSError as error:
         raise SettingError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
-        raise SettingError(f"{path}: {error}. {CAUSES} {REMEDY}") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingError(
+            f"{path} is not valid {error.encoding}: line {line} has the byte "
+            f"0x{error.object[error.start]:02X}. Either it is in a code page such as Windows-1252, "
+            f"or it is binary, mixes encodings, or ends in the middle of a character. {REMEDY}"
+        ) from None
     except (LookupError, UnicodeError):
         raise SettingError(f"Unknown encoding {encoding!r}. Give one such as 'cp1252'.") from None
     if not text or text.isspace():
@@ -43,9 +49,12 @@ def read(path: Path, encoding: str | None) -> str:
     if not path.is_file():
         raise SettingError(f"{path} is a folder, a pipe or a device. Give one text file.")
     raw = path.read_bytes()
+    if kind := next((kind for start, kind in CONTAINERS.items() if raw.startswith(start)), None):
+        raise SettingError(f"{path} is binary: {kind}. Extract its text, and give that.")
     if stated := identify_sig_or_bom(raw)[0] or encoding:
         return raw.decode(stated)
-    candidates = UNICODE if b"\0" in raw else ["utf_8"]  # a wide space or line end holds a NUL
-    # One sample of 192 bytes, so no tail outvotes the head. 8-bit text read as UTF-16 scores 0.2.
-    found = from_bytes(raw, 1, 192, 0.19, cp_isolation=candidates, preemptive_behaviour=False)
-    return str(found.best()) if found else raw.decode()  # which raises, and names the bad byte
+    # Nearly any bytes are valid UTF-16, so it is a candidate only if the text opens with wide
+    # characters. And no text is too odd to train on, so there is no limit on its "chaos".
+    candidates = UNICODE if b"\0" in raw[:256] else UNICODE[:1]
+    match = from_bytes(raw, threshold=math.inf, cp_isolation=candidates).best()
+    return raw.decode(match.encoding if match else "utf_8")

@@ -17,21 +17,14 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
 }
-TENSOR_CORES_SINCE = {
-    "tf32": BF16_CAPABILITY,
-    "fp16": FP16_CAPABILITY,
-    "bf16": BF16_CAPABILITY,
-    "fp8": FP8_CAPABILITY,
-}
+TENSOR_CORES_SINCE = {"tf32": BF16_CAPABILITY, "fp16": FP16_CAPABILITY}
+TENSOR_CORES_SINCE |= {"bf16": BF16_CAPABILITY, "fp8": FP8_CAPABILITY}
 BURST = 4  # matmuls per timing, so that launches overlap with the work
 
 
 def native_formats(machine: Machine) -> list[str]:
     """FP32, and what has tensor cores. Software 16-bit matmuls can take minutes."""
-    return [
-        "fp32",
-        *(name for name, since in TENSOR_CORES_SINCE.items() if machine.at_least(since)),
-    ]
+    return ["fp32", *(n for n, since in TENSOR_CORES_SINCE.items() if machine.at_least(since))]
 
 
 def fp8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, fast_accum: bool) -> Callable[[], Tensor]:

@@ -3,15 +3,8 @@
 from torch import Tensor
 
 from helpers.errors import SettingError, one_of
+from helpers.numerics import microscaling
 from helpers.numerics.formats import get_format, real_tensor
-from helpers.numerics.microscaling import (
-    MX_BLOCK,
-    MX_RULES,
-    NVFP4_BLOCK,
-    hadamard_matrix,
-    quantize_mx,
-    quantize_nvfp4,
-)
 from helpers.numerics.scaling import (
     FP8_BLOCK,
     amax,
@@ -25,9 +18,9 @@ from helpers.numerics.scaling import (
 SCHEMES: dict[str, tuple[int, tuple[str, ...] | None]] = {
     "fp8-tensor": (1, None),
     "fp8-block": (FP8_BLOCK, None),
-    "mxfp8": (MX_BLOCK, ("e4m3", "e5m2")),
-    "mxfp4": (MX_BLOCK, ("e2m1",)),
-    "nvfp4": (NVFP4_BLOCK, ("e2m1",)),
+    "mxfp8": (microscaling.MX_BLOCK, ("e4m3", "e5m2")),
+    "mxfp4": (microscaling.MX_BLOCK, ("e2m1",)),
+    "nvfp4": (microscaling.NVFP4_BLOCK, ("e2m1",)),
 }
 
 
@@ -56,21 +49,21 @@ def fake_quantize(
     target = get_format((formats or ("e4m3",))[0] if fmt is None else fmt)
     if formats and target.name not in formats:
         raise SettingError(f"{scheme} holds {' or '.join(formats)}, not {fmt}. Leave fmt out.")
-    if one_of("rule", rule, MX_RULES) != "ocp" and not scheme.startswith("mx"):
+    if one_of("rule", rule, microscaling.MX_RULES) != "ocp" and not scheme.startswith("mx"):
         raise SettingError(f"Only the MX schemes have a scale rule. Leave it out for {scheme}.")
     if scheme == "fp8-tensor" and (square or hadamard):
         raise SettingError("fp8-tensor has no blocks to square or rotate. Use 'fp8-block'.")
 
     def quantize(blocks: Tensor) -> Tensor:
         if scheme == "nvfp4":
-            return quantize_nvfp4(blocks, stochastic)
+            return microscaling.quantize_nvfp4(blocks, stochastic)
         if scheme.startswith("mx"):
-            return quantize_mx(blocks, target, rule, stochastic)
+            return microscaling.quantize_mx(blocks, target, rule, stochastic)
         largest = amax(blocks) if scheme == "fp8-tensor" else block_amax(blocks)
         return quantize_dequantize(blocks, scale_for(largest, target), target, stochastic)
 
     def quantize_rotated(blocks: Tensor) -> Tensor:
-        rotation = hadamard_matrix(size).to(blocks)
+        rotation = microscaling.hadamard_matrix(size).to(blocks)
         return quantize(blocks @ rotation) @ rotation.T
 
     x = real_tensor(x).detach().float()

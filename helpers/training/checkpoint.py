@@ -138,7 +138,7 @@ def rebuild(kind: Any, value: Any) -> Any:
     if not is_dataclass(kind):
         return tuple(value) if isinstance(value, list) else value
     known: dict[str, Any] = stored((field.name, field) for field in fields(kind))
-    if unknown := sorted(value.keys() - known.keys()):
+    if unknown := sorted((value := stored(value.items())).keys() - known.keys()):
         raise CheckpointError(
             f"The run was saved with a setting that this copy of the course lacks "
             f"({', '.join(unknown)}). Update the course."

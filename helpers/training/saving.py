@@ -93,8 +93,8 @@ class Store(ExitStack):
             self.enter_context(lock)
         except Timeout:
             raise CheckpointError(f"Another run is writing to {folder}. Stop it first.") from None
-        except OSError as error:  # no soft lock instead: one left by a kill could block the resume
-            print(f"Cannot lock {folder} ({error.strerror}). Start no other run in it.")
+        except (OSError, NotImplementedError) as error:  # a soft lock would outlive a kill
+            print(f"Cannot lock {folder} ({error}). Start no other run in it.")
         if os.name == "posix":  # on Windows, filelock removes the file itself
             self.callback(Path(lock.lock_file).unlink, missing_ok=True)  # before the release
         return (folder / FILE).exists()

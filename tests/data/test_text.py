@@ -37,17 +37,6 @@ def load(tmp_path_factory):
     return write_and_load
 
 
-def assert_read_right(load, text, encoding, ending="\n"):
-    """Only wide text with no mark may be refused, and naming its encoding then loads it."""
-    content = text.replace("\n", ending).encode(encoding)
-    try:
-        data = load(content)
-    except SettingError as error:
-        assert encoding in WIDE and "encoding=" in str(error)
-        data = load(content, encoding=encoding)
-    assert data.text == text, encoding
-
-
 @pytest.mark.parametrize("script", LINES)
 def test_every_way_of_saving_a_text_gives_the_same_tokens(load, script):
     text = f"{LINES[script]}\n" * 50
@@ -61,13 +50,21 @@ def test_every_way_of_saving_a_text_gives_the_same_tokens(load, script):
 
 @given(
     st.text(st.characters(exclude_categories=["Cc", "Cs"]), max_size=60),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-32-le", "utf-32-be"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
 @settings(max_examples=150)
 def test_any_line_survives(load, line, encoding, ending):
     text = f"a line: {line}\n" * 80
-    assert_read_right(load, text, encoding, ending)
+    assert load(text.replace("\n", ending).encode(encoding)).text == text
+
+
+@given(
+    st.lists(st.sampled_from(list(LINES.values())), min_size=1, max_size=4), st.sampled_from(WIDE)
+)
+def test_any_mixture_of_scripts_survives_without_a_mark(load, lines, encoding):
+    text = ("\n".join(lines) + "\n") * 50
+    assert load(text.encode(encoding)).text == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
@@ -95,7 +92,7 @@ KINDS = {
 def test_text_that_is_not_prose_is_read_right(load, kind):
     for text in KINDS[kind], KINDS[kind] + "\n":  # only an even length can pass for UTF-16
         for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE:
-            assert_read_right(load, text, encoding)
+            assert load(text.encode(encoding)).text == text, encoding
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
@@ -116,7 +113,7 @@ def test_tabs_page_breaks_and_terminal_colours_are_text(load):
 @pytest.mark.parametrize(("script", "encoding"), [("french", "cp1252"), ("russian", "cp1251")])
 def test_a_code_page_is_refused_until_it_is_named(load, script, encoding):
     for text in ENGLISH + LINES[script], ENGLISH + LINES[script] + "\n":  # odd and even lengths
-        with pytest.raises(ValueError, match=f"position {len(ENGLISH)}.*Windows-1252.*{REMEDY}"):
+        with pytest.raises(ValueError, match=f"line 51 has the byte.*Windows-1252.*{REMEDY}"):
             load(text.encode(encoding))
         assert load(text.encode(encoding), encoding=encoding).text == text
         for marked in "utf-8-sig", "utf-16", "utf-32":  # a mark is proof
@@ -126,7 +123,7 @@ def test_a_code_page_is_refused_until_it_is_named(load, script, encoding):
 def test_a_named_encoding_is_obeyed_and_strict(load):
     content = (ENGLISH + "é").encode()
     assert load(content, encoding="cp1252").text == ENGLISH + "Ã©"
-    with pytest.raises(SettingError, match=f"'ascii'.*0xc3.*{REMEDY}"):
+    with pytest.raises(SettingError, match=f"ascii.*0xC3.*{REMEDY}"):
         load(content, encoding="ascii")
 
 
@@ -139,13 +136,13 @@ BAD = {
     "noise": (np.random.default_rng(0).bytes(200_000), "binary"),
     "token ids": (np.arange(5000, dtype=np.uint16).tobytes(), "binary"),
     "floats": (np.random.default_rng(0).random(5000, np.float32).tobytes(), "binary"),
-    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary"),
-    "pdf": (b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n" + ENGLISH.encode(), "binary"),
+    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary: a gzip file"),
+    "pdf": (b"%PDF-1.4\n" + ENGLISH.encode(), "binary: a PDF"),
     "stray NUL": (ENGLISH.encode() + b"\0a", "NUL.*line 51"),
     "late NUL": (ENGLISH.encode() * 100 + b"\0", "NUL.*line 5001"),
-    "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "truncated data.*damaged"),
-    "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "end of data.*damaged"),
-    "mixed": ((ENGLISH + "é\n").encode() + "é a".encode("cp1252"), "0xe9 in position 1203"),
+    "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "middle of a character"),
+    "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "middle of a character"),
+    "mixed": ((ENGLISH + "é\n").encode() + "é a".encode("cp1252"), "line 52.*mixes encodings"),
 }
 
 
