@@ -13,6 +13,7 @@ from helpers.numerics.formats import FORMATS, round_to
 from helpers.numerics.recipes import Recipe
 from helpers.numerics.schemes import fake_quantize
 from helpers.sizes import SIZES, Size, get_size
+from helpers.training.lean import lean_optimizer
 from helpers.training.loop import evaluate, train
 from helpers.training.run import Run
 from helpers.training.saving import load_run
@@ -35,6 +36,7 @@ __all__ = [
     "generate",
     "get_size",
     "held_out_prompts",
+    "lean_optimizer",
     "load_run",
     "load_text",
     "reversal_task",

@@ -19,13 +19,13 @@ MOVED = {
     "checkpoint": ["training.checkpoint"],
     "commands.train": ["commands.training"],
     "compiled": ["numerics.compiled"],
-    "conversion": ["conversion.converter"],
+    "conversion": ["conversion.converter", "conversion.selection", "conversion.report"],
     "corpus": ["data.corpus"],
     "costs": ["serving.costs"],
     "data": ["data.batches"],
     "diagnostics": ["analysis.diagnostics"],
     "distributed": ["training.distributed"],
-    "engines.linears": ["conversion.linears"],
+    "engines.linears": ["conversion.linears", "conversion.mixins"],
     "formats": ["numerics.formats"],
     "generation": ["model.generation"],
     "hardware": ["hardware.machine"],
@@ -57,14 +57,17 @@ MOVED = {
 # attributes, which are also its constructor's keywords and the keys of its pickles.
 RENAMED = {
     "conversion": {
-        "oddity": "why_not_plain",
+        "oddity": "conversion.selection:why_not_plain",
         "plan": "_compat:plan",
         "detect": "hardware.choice:detect",
         "device_name": "hardware.choice:device_name",
     },
     "engines.emulated:EmulatedBlock": {"kept": "in_bf16"},
-    "engines.fp8_ops": {"cast_gradient": "cast_and_transpose"},
-    "engines.fp8_ops:Norm": {"normal": "normalized", "gain": "weight", "shift": "bias"},
+    "engines.fp8_ops": {
+        "cast_gradient": "cast_and_transpose",
+        "DTYPES": "engines.fp8_tensors:DTYPES",
+    },
+    "engines.fp8_tensors:Norm": {"normal": "normalized", "gain": "weight", "shift": "bias"},
     "engines.fp8_ops:cast_and_transpose": {"gelu_of": "gelu_input"},
     "engines.fp8_ops:gelu_cast": {"kept": "gelu_input", "kept_slot": "gelu_slot"},
     "engines.fp8_ops:launch_cast": {"kept": "gelu_input"},
@@ -77,6 +80,7 @@ RENAMED = {
         **{name: f"delayed.{name}" for name in ("scale", "history", "dtypes", "slots", "end_step")},
         "tops": "delayed.limits",
     },
+    "engines.linears": {"blank": "_compat:blank", "converted_class": "_compat:converted_class"},
     "engines.plain:Block": {"then": "linear_after"},
     "engines.te:TEBlock": {"kept": "in_bf16"},
     "engines.te_linear": {"shell": "weightless_linear"},
@@ -88,6 +92,7 @@ RENAMED = {
     "ladder": {"choose": "_compat:choose_by_scaling", "SCALINGS": "_compat:FP8_SCALINGS"},
     "model": {"choose_for": "hardware.choice:choose"},
     "plots.detection": {"ladder": "generations"},
+    "commands.install_te": {"hardware": "machine"},
     "compiled": {"detect": "hardware.machine:detect"},
 }
 # Names that checkpoints and recorded results keep, so that their formats stay as they are.
@@ -120,6 +125,14 @@ def plan(model: Any, precision: str, engine: str, recipe: Any) -> tuple[Any, Any
     choose = load("hardware.choice").choose
     choice = choose(precision, engine, recipe, target="linear", device=device)
     return choice, choice.recipe
+
+
+def converted_class(original: type) -> type:
+    return load("conversion.mixins").mixed_class(original, load("conversion.linears").Converted)
+
+
+def blank(original: type) -> Any:
+    return object.__new__(converted_class(original))
 
 
 def with_delayed_scales(state: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import pytest
 
 os.environ["FP8_COURSE_OFFLINE"] = "1"
+pytest.register_assert_rewrite("lean_checks", "llama_checks")
 
 try:
     from hypothesis import settings

@@ -21,8 +21,8 @@ KERNEL_KINDS = {
     "matmul": "^(?!triton).*(nvjet|gemm|cutlass|cublas)|^(linear|mm)$",
     "optimizer": "adam|multi_tensor|lerp",
     "norm": r"\bln_|norm|gammabeta",
-    "GELU": "gelu|tanh|cast_transpose_fus",
-    "FP8 cast, transpose": "cast_(transpose|fp8|tile)|quantiz|transpose_|update_scales",
+    "GELU": "gelu|swiglu|tanh|cast_transpose_fus",
+    "FP8 cast, transpose": "cast_(t|fp8|stacked)|quantiz|transpose_|update_scales|^measure",
     "other": "",
 }
 

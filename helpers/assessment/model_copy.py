@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from helpers.conversion.converter import Report, convert
+from helpers.conversion.converter import convert
+from helpers.conversion.report import Report
 from helpers.errors import SettingError
 from helpers.hardware.machine import detect
 from helpers.numerics.recipes import Recipe

@@ -17,7 +17,9 @@ from helpers.analysis.validation import half_interval
 from helpers.assessment.layer_errors import layer_errors, over_limits
 from helpers.assessment.model_copy import Loss, MakeOptimizer, ModelCopy, default_loss
 from helpers.assessment.step_cost import Cost, Workload, estimate, time_and_peak, trace
-from helpers.conversion.converter import Report, convert, is_linear
+from helpers.conversion.converter import convert
+from helpers.conversion.report import Report
+from helpers.conversion.selection import is_linear
 from helpers.errors import DivergedError, SettingError, at_least, explain_out_of_memory
 from helpers.numerics.recipes import Recipe, get_recipe
 

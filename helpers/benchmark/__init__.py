@@ -8,10 +8,10 @@ from typing import Any
 
 from helpers import recorded
 from helpers._compat import STORED
-from helpers.benchmark.cases import BASELINE, CASES
+from helpers.benchmark.cases import ALL_CASES, BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES
 from helpers.errors import SettingError, UnavailableError, at_least, one_of
 from helpers.hardware.machine import default_device, environment
-from helpers.sizes import get_size
+from helpers.sizes import SIZES
 
 Row = dict[str, Any]
 PROFILED = (BASELINE, "fp8-te", "fp8-fused", "fp8-fused-lean")
@@ -20,8 +20,13 @@ PROFILED = (BASELINE, "fp8-te", "fp8-fused", "fp8-fused-lean")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes = ["mini", "small", "wide", "xl"]
     add = parser.add_argument
-    add("--sizes", nargs="+", default=sizes, help=f"default: {' '.join(sizes)}")
-    add("--cases", nargs="+", default=list(CASES), help=f"default: {' '.join(CASES)}")
+    add(
+        "--sizes",
+        nargs="+",
+        default=sizes,
+        help=f"default: {' '.join(sizes)}; also {' '.join(LLAMA_SIZES)}",
+    )
+    add("--cases", nargs="+", help=f"default: all that a size has, of {' '.join(ALL_CASES)}")
     add("--repeats", type=int, default=5, help="timed repeats of three steps each (default: 5)")
     add("--jobs", type=int, default=1, help="cases that compile at once; each is timed alone")
     add("--out", type=Path, help="default: helpers/recorded/benchmark.json")
@@ -31,9 +36,13 @@ def main(args: argparse.Namespace) -> int:
     from helpers.benchmark.runner import run_jobs
     from helpers.benchmark.worker import Job
 
-    sizes = [get_size(name) for name in dict.fromkeys(args.sizes)]
+    known: dict[str, Any] = {**SIZES, **LLAMA_SIZES}
+    sizes = [known[one_of("size", name, known)] for name in dict.fromkeys(args.sizes)]
+    offered = {size: getattr(size, "cases", CASES) for size in sizes}
+    possible = [case for case in ALL_CASES if any(case in own for own in offered.values())]
     # Every run times the baseline afresh, so that each ratio comes from one card on one day.
-    cases = [one_of("case", name, CASES) for name in dict.fromkeys([BASELINE, *args.cases])]
+    asked = dict.fromkeys([BASELINE, *(args.cases or possible)])
+    cases = [one_of("case for these sizes", name, possible) for name in asked]
     at_least("--repeats", args.repeats, 1)
     at_least("--jobs", args.jobs, 1)
     if default_device() != "cuda":
@@ -42,8 +51,11 @@ def main(args: argparse.Namespace) -> int:
         )
     path = args.out or recorded.path_of("benchmark")
     rows = earlier_rows(path)
-    jobs = [Job(s, case, args.repeats, profile=case in PROFILED) for case in cases for s in sizes]
-    jobs.sort(key=lambda job: not CASES[job.case].compile)  # slow starters start together
+    pairs = [(size, case) for case in cases for size in sizes if case in offered[size]]
+    jobs = [Job(size, case, args.repeats, profile=case in PROFILED) for size, case in pairs]
+    jobs.sort(
+        key=lambda job: not (CASES | LLAMA_CASES)[job.case].compile
+    )  # slow starters start together
 
     run_id, baselines, failed = uuid.uuid4().hex[:8], {}, False
     for row in run_jobs(jobs, args.jobs):
@@ -79,7 +91,10 @@ def merged(rows: list[Row], row: Row) -> list[Row]:
     others = [old for old in rows if (old["size"], old["case"]) != (row["size"], row["case"])]
     if row["status"] == "failed" and len(others) < len(rows):
         return rows
-    return sorted([*others, row], key=lambda r: (r["width"], list(CASES).index(r["case"])))
+    sizes = [*SIZES, *LLAMA_SIZES]
+    return sorted(
+        [*others, row], key=lambda r: (sizes.index(r["size"]), ALL_CASES.index(r["case"]))
+    )
 
 
 def ratios(row: Row, baseline: Row) -> Row:
@@ -92,7 +107,7 @@ def ratios(row: Row, baseline: Row) -> Row:
 
 
 def describe(row: Row) -> str:
-    line = f"{row['size']:<6} {row['case']:<15}"
+    line = f"{row['size']:<14} {row['case']:<19}"
     if row["status"] != "ok":
         return f"{line} {row['status']} {row.get('reason', '')}".rstrip()
     line += f" {row['step_ms']:8.2f} ms ({row['step_ms_min']:.2f} to {row['step_ms_max']:.2f})"

@@ -1,8 +1,10 @@
-"""The ways of taking a training step that the benchmark compares. See docs/results.md."""
+"""The Llamas' sizes, and the ways of taking a step that are compared. See docs/results.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 BASELINE = "bf16-compiled"
+# The precision of the output head's matmuls, and the `keep_head` that asks for it.
+HEADS: dict[str, bool | str] = {"bf16": True, "fp8 gradients": "logits", "fp8": False}
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Case:
     optimizer: str = "adamw"
     recompute: bool = False  # rebuild LayerNorm's and GELU's outputs, as the fused engine does
     torchao: bool = False
+    liger: bool = False
+    head: str = "bf16"  # one of HEADS
 
 
 CASES = {
@@ -31,4 +35,53 @@ CASES = {
     "fp8-torchao": Case("fp8", compile=True, torchao=True),
     "fp8-fused": Case("fp8", "fused"),
     "fp8-fused-lean": Case("fp8", "fused", optimizer="adamw-8bit"),
+}
+LLAMA_CASES = {
+    "bf16-compiled": Case("bf16", compile=True),
+    "bf16-lean": Case("bf16", compile=True, optimizer="lean"),
+    "bf16-liger": Case("bf16", liger=True),
+    "fp8-te": Case("fp8", "te", "delayed"),
+    "fp8-torchao": Case("fp8", compile=True, torchao=True),
+    "fp8-fused-bf16-head": Case("fp8", "fused"),
+    "fp8-fused-fp8-head": Case("fp8", "fused", head="fp8"),
+    "fp8-fused": Case("fp8", "fused", head="fp8 gradients"),
+    "fp8-fused-lean": Case("fp8", "fused", head="fp8 gradients", optimizer="lean"),
+}
+ALL_CASES = list(CASES | LLAMA_CASES)
+
+
+@dataclass(frozen=True)
+class LlamaSize:
+    name: str
+    width: int
+    hidden: int  # the MLP's width
+    layers: int
+    heads: int
+    kv_heads: int
+    batch: int
+    context: int = 2048
+    vocabulary: int = 128256
+    tied: bool = False  # whether the head shares the embedding's weight
+    weights: str = "fp32"
+    lora_rank: int | None = None
+
+    @property
+    def cases(self) -> list[str]:
+        """The lean optimizer is for BF16 weights that all train. peft cannot adapt TE's layer."""
+        trains_bf16 = self.weights == "bf16" and not self.lora_rank
+        return [
+            name
+            for name, case in LLAMA_CASES.items()
+            if (trains_bf16 or case.optimizer != "lean")
+            and not (self.lora_rank and case.engine == "te")
+        ]
+
+
+LLAMA_1B = LlamaSize("llama-1b", 2048, 8192, 16, 32, 8, batch=8, tied=True)
+LLAMA_8B = LlamaSize("llama-8b", 4096, 14336, 32, 32, 8, batch=2, weights="bf16")
+LLAMA_SIZES = {
+    "llama-1b": LLAMA_1B,
+    "llama-1b-short": replace(LLAMA_1B, name="llama-1b-short", batch=2),
+    "llama-8b": LLAMA_8B,
+    "llama-8b-lora": replace(LLAMA_8B, name="llama-8b-lora", lora_rank=16),
 }

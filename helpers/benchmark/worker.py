@@ -4,6 +4,7 @@ It prepares, prints READY, waits for a line on its input, measures, and prints i
 """
 
 import functools
+import gc
 import json
 import math
 import statistics
@@ -15,7 +16,8 @@ from typing import Any
 import torch
 
 from helpers.analysis.measure import kernel_times, kind_of
-from helpers.benchmark.cases import CASES, Case
+from helpers.benchmark.cases import CASES, LLAMA_CASES, Case, LlamaSize
+from helpers.benchmark.llama import LlamaStep
 from helpers.data.batches import Batch
 from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
 from helpers.model.gpt import GPT, build_model
@@ -31,7 +33,7 @@ KINDS = ("attention", "matmul", "optimizer", ELEMENTWISE, "other")
 
 @dataclass(frozen=True)
 class Job:
-    size: Size
+    size: Size | LlamaSize
     case: str
     repeats: int = 5
     steps: int = 3  # in each repeat
@@ -77,15 +79,14 @@ def rehearse(size: Size, case: Case, batch: Batch) -> None:
     make_optimizer(model, case.optimizer, LR).step()
 
 
-def measure(job: Job) -> dict[str, Any]:
-    case, size = CASES[job.case], replace(job.size, dropout=0.0)
-    torch.cuda.set_stream(side_stream())  # one stream, and so one set of workspaces, in every case
-    if job.cap_gib:
-        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        torch.cuda.set_per_process_memory_fraction(job.cap_gib * 2**30 / total)
-    # One batch of random bytes, again and again: only right gradients can memorize it.
+def random_tokens(vocabulary: int, batch: int, length: int) -> torch.Tensor:
+    """Every step takes this one batch: only right gradients can memorize it."""
     generator = torch.Generator().manual_seed(0)
-    text = torch.randint(VOCABULARY, (size.batch, size.context + 1), generator=generator).cuda()
+    return torch.randint(vocabulary, (batch, length), generator=generator).cuda()
+
+
+def prepare_gpt(size: Size, case: Case) -> tuple[TrainStep, Batch]:
+    text = random_tokens(VOCABULARY, size.batch, size.context + 1)
     batch = text[:, :-1].contiguous(), text[:, 1:].contiguous()
     if case.engine == "fused" or case.optimizer != "adamw":
         rehearse(size, case, batch)
@@ -98,8 +99,32 @@ def measure(job: Job) -> dict[str, Any]:
         )
     else:
         wait_for_turn()
-
     model.prime_scales(*batch)
+    return step, batch
+
+
+def prepare_llama(size: LlamaSize, case: Case) -> tuple[LlamaStep, Batch]:
+    """A whole model needs the whole GPU, so one layer does the compiling while others prepare."""
+    tokens, small = random_tokens(size.vocabulary, size.batch, size.context), 1024
+    rehearsal = LlamaStep(replace(size, layers=1, vocabulary=small), case, compile_then_wait)
+    rehearsal(tokens % small, tokens % small)
+    del rehearsal
+    gc.collect()
+    torch.cuda.empty_cache()
+    wait_for_turn()
+    return LlamaStep(size, case, compile_then_wait), (tokens, tokens)
+
+
+def measure(job: Job) -> dict[str, Any]:
+    torch.cuda.set_stream(side_stream())  # one stream, and so one set of workspaces, in every case
+    if job.cap_gib:
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(job.cap_gib * 2**30 / total)
+    step: TrainStep | LlamaStep
+    if isinstance(job.size, LlamaSize):
+        step, batch = prepare_llama(job.size, case := LLAMA_CASES[job.case])
+    else:
+        step, batch = prepare_gpt(replace(job.size, dropout=0.0), case := CASES[job.case])
     torch.cuda.empty_cache()
     losses = []
     for done in range(EAGER_STEPS + 2):
@@ -119,6 +144,7 @@ def measure(job: Job) -> dict[str, Any]:
         return {"status": "failed", "reason": "its loss is not finite"}
     row = {
         "status": "ok",
+        "head": case.head,
         "step_ms": round(statistics.median(times), 3),
         "step_ms_min": round(min(times), 3),
         "step_ms_max": round(max(times), 3),
@@ -143,7 +169,8 @@ def time_by_kind(kernels: list[tuple[str, float]]) -> dict[str, float]:
 
 
 def main(arguments: dict[str, Any]) -> None:
-    job = Job(Size(**arguments.pop("size")), **arguments)
+    shape = arguments.pop("size")
+    job = Job((LlamaSize if "name" in shape else Size)(**shape), **arguments)
     try:
         with explain_out_of_memory("benchmarking", ""):
             row = measure(job)

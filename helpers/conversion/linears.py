@@ -1,6 +1,5 @@
 """A drop-in linear layer: the user's own module, with its matmuls done in low precision."""
 
-import functools
 import warnings
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.conversion.mixins import Mixin, mix_in
 from helpers.engines.emulated import rounded_linear
 from helpers.errors import SettingError
 from helpers.numerics.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
@@ -50,15 +50,14 @@ def make_casts(recipe: Recipe) -> nn.ModuleDict:
         return nn.ModuleDict({role: quantizer(recipe, role) for role in ROLES})
 
 
-class Converted(nn.Module):
-    """Mixed into a layer's class. The object stays the same: its hooks and parameters too."""
-
+class Converted(Mixin):
+    prefix = "Converted"
+    attributes = ("recipe", "engine", "casts")  # the casts stay in FP32 under `.half()`
     weight: Tensor
     bias: Tensor | None
     recipe: Recipe
     engine: str
     casts: nn.ModuleDict
-    original: type[nn.Module]
 
     def forward(self, input: Tensor) -> Tensor:
         weight, device = matrix(self), input.device.type
@@ -106,9 +105,6 @@ class Converted(nn.Module):
         place_casts(self)
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return blank, (self.original,), self.__getstate__()  # pickle cannot name a made class
-
     def __repr__(self) -> str:
         outputs, inputs = matrix(self).shape
         formats = f"{self.recipe.forward}/{self.recipe.gradient}"
@@ -116,34 +112,11 @@ class Converted(nn.Module):
         return f"{type(self).__name__}({inputs} -> {outputs}, {how})"
 
 
-@functools.cache
-def converted_class(original: type[nn.Module]) -> Any:
-    """Still a subclass of the original, so that `isinstance` checks elsewhere keep working."""
-    return type(f"Converted{original.__name__}", (Converted, original), {"original": original})
-
-
-def blank(original: type) -> nn.Module:
-    return object.__new__(converted_class(original))
-
-
 def place_casts(layer: Converted) -> None:
     if not layer.weight.is_meta:
         layer.casts.to(layer.weight.device)
 
 
-def switch(layer: Any, recipe: Recipe, engine: str) -> None:
-    restore(layer)
-    layer.__class__ = converted_class(layer.__class__)
-    # The casts are no child module: scales stay out of the state_dict, and FP32 under `.half()`.
-    vars(layer).update(recipe=recipe, engine=engine, casts=make_casts(recipe))
+def switch(layer: Any, recipe: Recipe, engine: str, mixin: type[Converted] = Converted) -> None:
+    mix_in(layer, mixin, recipe=recipe, engine=engine, casts=make_casts(recipe))
     place_casts(layer)
-
-
-def restore(layer: Any) -> None:
-    if isinstance(layer, Converted):
-        kind: Any = type(layer)
-        if "original" in vars(kind):
-            layer.__class__ = kind.original
-        else:  # a parametrization has since put a class of its own on top
-            kind.__bases__ = (kind.original,)
-        del layer.recipe, layer.engine, layer.casts

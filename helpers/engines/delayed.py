@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from helpers.engines.fp8_ops import DTYPES, Slot, update_scales
+from helpers.engines.fp8_ops import Slot, update_scales
+from helpers.engines.fp8_tensors import DTYPES
 from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import DelayedScale
 

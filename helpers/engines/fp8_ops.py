@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from helpers.engines import kernels
+from helpers.engines.fp8_tensors import Fp8, Norm
+from helpers.engines.launch import launch
 
-DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
 TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
@@ -24,22 +25,6 @@ class Slot(NamedTuple):
     dtype: torch.dtype
     inverse_scale: Tensor
     amax: Tensor | None
-
-
-class Fp8(NamedTuple):
-    """A matrix that stands for `data * inverse_scale`."""
-
-    data: Tensor
-    inverse_scale: Tensor
-
-
-class Norm(NamedTuple):
-    """All that a LayerNorm's backward pass needs, and all that it takes to rebuild its output."""
-
-    normalized: Tensor  # (x - mean) * rstd, in E4M3
-    rstd: Tensor
-    weight: Tensor
-    bias: Tensor
 
 
 def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
@@ -72,7 +57,7 @@ def launch_cast(
     x: Tensor | None,
     rows: Tensor | None,
     columns: Tensor | None,
-    affine: tuple[Tensor, Tensor] | None = None,
+    affine: tuple[Tensor, Tensor | None] | None = None,
     gelu_input: Fp8 | None = None,
 ) -> None:
     height, width = gelu_input.data.shape if gelu_input else x.shape  # type: ignore[union-attr]
@@ -105,7 +90,7 @@ def cast_and_transpose(
     return rows, columns
 
 
-def rebuild(x: Tensor, slot: Slot, affine: tuple[Tensor, Tensor] | None = None) -> Fp8:
+def rebuild(x: Tensor, slot: Slot, affine: tuple[Tensor, Tensor | None] | None = None) -> Fp8:
     """The FP8 transpose of x. Forward has already recorded the amax."""
     out = empty_transpose(x, slot, *x.shape)
     launch_cast(slot._replace(amax=None), x.contiguous(), None, out.data, affine)
@@ -146,7 +131,7 @@ def gelu_cast(gelu_input: Fp8, gelu_slot: Slot, slot: Slot) -> Fp8:
 
 
 def whole_rows(width: int, tuning: dict[str, int]) -> dict[str, int]:
-    columns = triton.next_power_of_2(width)
+    columns = 1 << (width - 1).bit_length()
     rows = max(tuning["elements"] // columns, 1)
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": tuning["num_warps"]}
 
@@ -169,15 +154,16 @@ def norm_cast(
 
 
 def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
-    """The gradients of x (the skip connection's included), of the weight and of the bias."""
+    """The gradients of x (the skip connection's included), of the weight, and of any bias."""
     (height, width), out = grad.shape, torch.empty_like(grad)
     shape = whole_rows(width, NORM_BACKWARD)
-    programs = min(triton.cdiv(height, shape["ROWS"]), NORM_BACKWARD["programs"])
-    partial_sums = norm.weight.new_empty(programs, 2, width)
-    kernels.norm_backward[(programs,)](
-        grad, skip_grad.contiguous(), *norm[:3], out, partial_sums, height, width, **shape
-    )
-    return out, *partial_sums.sum(0)
+    programs = min(-(-height // shape["ROWS"]), NORM_BACKWARD["programs"])
+    centered = norm.bias is not None
+    partial_sums = norm.rstd.new_empty(programs, 1 + centered, width)
+    tensors = grad, skip_grad.contiguous(), *norm[:3], out, partial_sums
+    constants = height, width, shape["ROWS"], shape["COLUMNS"], centered
+    launch(kernels.norm_backward, programs, *tensors, *constants, num_warps=shape["num_warps"])
+    return out, *partial_sums.sum(0).unbind()
 
 
 def update_scales(scale: Tensor, history: Tensor, limits: Tensor) -> None:

@@ -24,7 +24,8 @@ from torch import Tensor
 
 from helpers.engines import fp8_ops as ops
 from helpers.engines.delayed import DelayedScales
-from helpers.engines.fp8_ops import Fp8, Norm, Slot
+from helpers.engines.fp8_ops import Slot
+from helpers.engines.fp8_tensors import Fp8, Norm
 from helpers.engines.plain import LINEARS, Block
 from helpers.numerics.quantizers import ROLES
 from helpers.numerics.recipes import Recipe

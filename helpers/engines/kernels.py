@@ -125,44 +125,67 @@ def read(x, weight, bias, gelu_input, gelu_inverse_scale, row, column, height, w
     return value
 
 
+@triton.jit
+def tile(width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The rows and the columns of this program's tile."""
+    across = tl.cdiv(width, COLUMNS)
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return row, (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def store_tile(
+    four, rows, columns, inverse_scale, word, column, height, width, stride, offset,
+    DTYPE: tl.constexpr,
+):  # fmt: skip
+    """Write a tile in FP8, `offset` columns to the right. `four[i]` is its rows 4 * word + i.
+
+    The transpose moves 32-bit words that hold four rows each, which is quicker than moving bytes.
+    """
+    values = ()
+    for byte in tl.static_range(4):
+        values += (scaled(four[byte], inverse_scale, DTYPE),)
+    if rows is not None:
+        for byte in tl.static_range(4):
+            row = 4 * word + byte
+            inside = (row < height) & (column < width)
+            tl.store(rows + row * stride + offset + column, values[byte].to(DTYPE), inside)
+    if columns is not None:  # the padding is written too, as zeros
+        at = (offset + column) * (tl.cdiv(height, 16) * 4) + word
+        wanted = (word < tl.cdiv(height, 16) * 4) & (column < width)
+        tl.store(columns.to(tl.pointer_type(tl.int32)) + at, fp8_words(values, DTYPE), wanted)
+
+
 @kernel
 def cast_tile(
     x, weight, bias, gelu_input, gelu_inverse_scale, rows, columns, inverse_scale, amax,
     height, width, rows_stride,
     DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Cast what `read` gives to FP8, and write it as it is (`rows`), transposed, or both.
-
-    The transpose moves 32-bit words that hold four rows each, which is quicker than moving bytes.
-    """
-    across = tl.cdiv(width, COLUMNS)
-    first = (tl.program_id(0) // across).to(tl.int64) * (ROWS // 4)
-    word = first + tl.arange(0, ROWS // 4)[:, None]
-    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    """Cast what `read` gives to FP8, and write it as it is (`rows`), transposed, or both."""
+    word, column = tile(width, ROWS // 4, COLUMNS)
     four = ()
     largest = tl.zeros((ROWS // 4, COLUMNS), tl.float32)
     for byte in tl.static_range(4):
         row = 4 * word + byte
         value = read(x, weight, bias, gelu_input, gelu_inverse_scale, row, column, height, width)
         largest = tl.maximum(largest, tl.abs(value))
-        value = scaled(value, inverse_scale, DTYPE)
         four += (value,)
-        if rows is not None:
-            inside = (row < height) & (column < width)
-            tl.store(rows + row * rows_stride + column, value.to(DTYPE), inside)
-    if columns is not None:  # the padding is written too, as zeros
-        words, length = fp8_words(four, DTYPE), tl.cdiv(height, 16) * 4
-        wanted = (word < length) & (column < width)
-        tl.store(columns.to(tl.pointer_type(tl.int32)) + column * length + word, words, wanted)
+    store_tile(
+        four, rows, columns, inverse_scale, word, column, height, width, rows_stride, 0, DTYPE
+    )
     record_amax(largest, amax)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["height"])
 def norm_backward(
     grad, skip_grad, normalized, rstd, weight, out, partial_sums, height, width,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CENTERED: tl.constexpr = True,
 ):  # fmt: skip
-    """LayerNorm's input gradient plus the skip connection's, and a share of its parameters'."""
+    """A norm's input gradient plus the skip connection's, and a share of its parameters'.
+
+    It is a LayerNorm if `CENTERED`, and otherwise an RMSNorm, which has no mean and no bias.
+    """
     column = tl.arange(0, COLUMNS)[None, :] + tl.zeros((ROWS, 1), tl.int32)
     weights = tl.load(weight + column, column < width, 0.0)
     weight_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -179,13 +202,16 @@ def norm_backward(
         bias_grad += dy
         dy *= weights
         along_normal = tl.sum(dy * normal, 1, keep_dims=True) / width
-        dx = (dy - tl.sum(dy, 1, keep_dims=True) / width - normal * along_normal) * spread
+        if CENTERED:
+            dy -= tl.sum(dy, 1, keep_dims=True) / width
+        dx = (dy - normal * along_normal) * spread
         tl.store(out + at, dx + skip, inside)
         first += tl.num_programs(0) * ROWS
     column = tl.arange(0, COLUMNS)[None, :]
-    mine = partial_sums + tl.program_id(0) * 2 * width + column
+    mine = partial_sums + tl.program_id(0) * (2 if CENTERED else 1) * width + column
     tl.store(mine, tl.sum(weight_grad, 0, keep_dims=True), column < width)
-    tl.store(mine + width, tl.sum(bias_grad, 0, keep_dims=True), column < width)
+    if CENTERED:
+        tl.store(mine + width, tl.sum(bias_grad, 0, keep_dims=True), column < width)
 
 
 @triton.jit

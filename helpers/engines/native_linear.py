@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from helpers.engines import fp8_ops as ops
-from helpers.engines.fp8_ops import DTYPES
+from helpers.engines.fp8_tensors import DTYPES
 from helpers.engines.trials import Trial, judge
 from helpers.numerics.recipes import Recipe
 

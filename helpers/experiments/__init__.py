@@ -1,4 +1,4 @@
-"""Measurements that need an FP8 GPU. Each module has `measure()`, which returns plain data.
+"""The measurements that are recorded. Each module has `measure()`, which returns plain data.
 
 `python -m helpers record NAME` runs one, and writes helpers/recorded/NAME.json.
 """
@@ -14,19 +14,23 @@ from helpers import recorded
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware.machine import detect, environment
 
+EMULATED = ["fine_tuning"]  # these need no GPU, and run only when they are named
+
 
 def names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.name not in EMULATED]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names())}")
+    parser.add_argument(
+        "names", nargs="*", help=f"default: {' '.join(names())}; also {' '.join(EMULATED)}"
+    )
     parser.add_argument("--cases", nargs="+", help="train only these, and keep the other rows")
 
 
 def main(args: argparse.Namespace) -> int:
-    chosen = [one_of("experiment", name, names()) for name in args.names] or names()
-    if not detect().has_te_fp8:
+    chosen = [one_of("experiment", name, names() + EMULATED) for name in args.names] or names()
+    if not set(chosen) <= set(EMULATED) and not detect().has_te_fp8:
         raise UnavailableError(
             "Recording needs Transformer Engine and an FP8 GPU. See: python -m helpers doctor"
         )

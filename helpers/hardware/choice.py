@@ -27,9 +27,10 @@ ENGINES = {
 }
 # For each target, the engines that have real FP8 kernels, and their scalings. The fused engine's
 # one scaling is the target's default.
-KERNELS = {
+KERNELS: dict[str, dict[str, tuple[str, ...]]] = {
     "block": {"te": ("delayed", "current", "block", "mx"), "fused": ("delayed",)},
     "linear": {"te": ("current", "block", "mx"), "fused": ("current",)},
+    "llama": {"fused": ("current",)},
 }
 
 
@@ -63,7 +64,8 @@ def choose(
 ) -> Choice:
     """Resolve each "auto" to the best that works. An explicit request runs as asked, or raises.
 
-    target: a whole "block" of the course's GPT, or a drop-in "linear" layer of any model.
+    target: a whole "block" of the course's GPT, a drop-in "linear" layer of any model, or a
+        whole "llama" decoder layer.
     device: where a model already sits. Without one, it will be built on the machine's device.
     """
     one_of("precision", precision, PRECISIONS)
@@ -91,7 +93,7 @@ def choose(
         engine, why = "emulated", _emulated(precision, obstacle)
     elif obstacle and engine != "emulated":
         raise NoKernelError(
-            f"The {engine} engine cannot be used: {obstacle}. Or use engine='emulated'."
+            f"The {engine} engine cannot be used: {obstacle}. Use engine='emulated'."
         )
     elif engine == "auto":
         engine, why = _best_engine(machine, precision, recipe.scaling, target)
@@ -143,10 +145,12 @@ def _best_engine(machine: Machine, precision: str, scaling: str, target: str) ->
     if te:
         return "te", f"Transformer Engine passed its {name} trial."
     if _runs(machine, precision, "fused", scaling, target):
-        return "fused", f"PyTorch's FP8 matmul passed its trial, and TE cannot run ({te.reason})."
+        instead = f", and TE cannot run ({te.reason})" if "te" in KERNELS[target] else ""
+        return "fused", f"PyTorch's FP8 matmul passed its trial{instead}."
     if precision not in PLAIN_PRECISIONS:
         no_cores = precision == "fp8" and not machine.has_fp8
-        why = "this device has no FP8 tensor cores" if no_cores else te.reason
+        why = te.reason if "te" in KERNELS[target] else machine.fused.reason
+        why = "this device has no FP8 tensor cores" if no_cores else why
         return "emulated", _emulated(precision, why)
     slow_bf16 = precision == "bf16" and machine.device == "cuda" and not machine.has_bf16
     if slow_bf16 or (precision != "fp32" and machine.device == "cpu"):
@@ -159,6 +163,8 @@ def _best_engine(machine: Machine, precision: str, scaling: str, target: str) ->
 
 def _runs(machine: Machine, precision: str, engine: str, scaling: str, target: str) -> Trial:
     """Whether the "te" or the "fused" engine can do this on this machine."""
+    if engine not in KERNELS[target]:
+        return Trial(False, "fuse=True does not use it")
     if precision not in ENGINES[engine]:
         return Trial(False, f"the {engine} engine has no {precision}")
     if precision == "fp8" and scaling not in KERNELS[target][engine]:
@@ -185,6 +191,8 @@ def _require(machine: Machine, precision: str, engine: str, scaling: str, target
         )
     if engine in ("torch", "emulated"):
         return
+    if engine not in KERNELS[target]:
+        raise SettingError(f"The {engine} engine has no such fused layer. Use engine='auto'.")
     if precision == "fp8" and scaling not in (scalings := KERNELS[target][engine]):
         raise SettingError(
             f"The {engine} engine has {', '.join(scalings)} scaling, not {scaling!r}. "

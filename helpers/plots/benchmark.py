@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from helpers.benchmark.cases import BASELINE
+from helpers.benchmark.cases import BASELINE, LLAMA_SIZES
 from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS
 from helpers.recorded import Result
 
@@ -94,7 +94,7 @@ def break_even(layer: Result, benchmark: Result, cases: Sequence[str]) -> None:
         times.bf16_ms / (times.fp8_ms + times.casts_ms), "o-", label="with their casts", **fp8
     )
     left.set(title="One linear layer, forward and backward", ylabel="speed ÷ BF16's")
-    rows = pd.DataFrame(benchmark["rows"])
+    rows = pd.DataFrame([row for row in benchmark["rows"] if row["size"] not in LLAMA_SIZES])
     for case, line in zip(cases, ["o-", "s--", "^-.", "x:"], strict=True):
         chosen = rows[rows.case == case]
         filled = {} if case == "fp8-fused" else {"mfc": "white"}

@@ -136,13 +136,13 @@ def gpt2(data: Data) -> Pretrained:
     return Pretrained("GPT-2", True, model.float().eval(), data, encode, tokenizer.decode)
 
 
-def cached_folder() -> str:
+def cached_folder(repository: str | None = None) -> str:
     """Loading by name would go online for the client's own metadata, even with local_files_only."""
     from huggingface_hub import try_to_load_from_cache
 
-    weights = try_to_load_from_cache(REPOSITORY, "model.safetensors")
+    weights = try_to_load_from_cache(repository or REPOSITORY, "model.safetensors")
     if not isinstance(weights, str):
-        raise FileNotFoundError(REPOSITORY)
+        raise FileNotFoundError(repository or REPOSITORY)
     return os.path.dirname(weights)
 
 

@@ -6,6 +6,7 @@ from engine_checks import SIZE, TASK, DelayedScalingChecks, EngineChecks, build,
 import helpers
 from helpers.analysis.measure import kernels, relative_error, saved_tensors
 from helpers.engines.emulated import EmulatedLinear
+from helpers.engines.fp8_tensors import DTYPES
 from helpers.errors import CourseError
 
 pytestmark = pytest.mark.gpu
@@ -120,7 +121,7 @@ class TestFused:
         x = torch.randn(203, 80, device="cuda") * torch.logspace(-7, 6, 80, device="cuda")
         x = x.to(dtype)
         amax, inverse_scale = torch.zeros((), device="cuda"), torch.tensor(0.25, device="cuda")
-        slot = fp8_ops.Slot(fp8_ops.DTYPES[fmt], inverse_scale, amax)
+        slot = fp8_ops.Slot(DTYPES[fmt], inverse_scale, amax)
         rows, columns = fp8_ops.cast_and_transpose([x], slot)
         assert torch.equal(rows.data.float(), helpers.round_to(4 * x, fmt))
         assert torch.equal(columns.data.float()[:, :203], rows.data.float().T)

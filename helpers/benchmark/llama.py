@@ -1,0 +1,145 @@
+"""The benchmark's Llamas: transformers' own classes with random weights, and a step for each case.
+
+The shapes are those of Llama 3.2 1B and Llama 3.1 8B. Every case has the same chunked loss, and
+keeps the residual stream in BF16. None uses a CUDA graph, since few fine-tunes can.
+"""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from helpers.benchmark.cases import HEADS, Case, LlamaSize
+from helpers.conversion.converter import convert
+from helpers.conversion.decoder import ChunkedHead, ChunkedLoss
+from helpers.conversion.mixins import mix_in
+from helpers.errors import UnavailableError
+from helpers.hardware.choice import choose
+from helpers.numerics.recipes import Recipe
+from helpers.serving.pretrained import quiet_transformers
+from helpers.training.lean import lean_optimizer
+
+
+def need(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"{error}. Run: pip install {package}") from None
+
+
+def random_llama(size: LlamaSize, device: str = "cuda") -> Any:
+    with quiet_transformers() as transformers, torch.device(device):
+        config = transformers.LlamaConfig(
+            vocab_size=size.vocabulary,
+            hidden_size=size.width,
+            intermediate_size=size.hidden,
+            num_hidden_layers=size.layers,
+            num_attention_heads=size.heads,
+            num_key_value_heads=size.kv_heads,
+            max_position_embeddings=size.context,
+            tie_word_embeddings=size.tied,
+            use_cache=False,
+        )
+        dtype = torch.float32 if size.weights == "fp32" else torch.bfloat16
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    peft = need("peft", "peft")
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    return peft.get_peft_model(model, settings)
+
+
+class TELayer(nn.Module):
+    """`te.TransformerLayer` with a decoder layer's weights, in that layer's place."""
+
+    def __init__(self, source: Any, size: LlamaSize, angles: Tensor) -> None:
+        super().__init__()
+        attention, mlp, self.angles = source.self_attn, source.mlp, angles
+        self.layer = need("transformer_engine.pytorch", "transformer-engine").TransformerLayer(
+            *(size.width, size.hidden, size.heads, size.kv_heads),
+            layernorm_epsilon=source.input_layernorm.variance_epsilon,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            params_dtype=mlp.down_proj.weight.dtype,
+            fuse_qkv_params=True,
+            qkv_weight_interleaved=False,
+            bias=False,
+            activation="swiglu",
+            normalization="RMSNorm",
+            attn_input_format="bshd",
+        )
+        ours, our_mlp = self.layer.self_attention, self.layer.layernorm_mlp
+        for weight, parts in [
+            (ours.layernorm_qkv.weight, [attention.q_proj, attention.k_proj, attention.v_proj]),
+            (ours.proj.weight, [attention.o_proj]),
+            (our_mlp.fc1_weight, [mlp.gate_proj, mlp.up_proj]),
+            (our_mlp.fc2_weight, [mlp.down_proj]),
+        ]:
+            weight.data.copy_(torch.cat([part.weight.data for part in parts]))
+
+    def forward(self, x: Tensor, **_: Any) -> Tensor:
+        return self.layer(x, rotary_pos_emb=self.angles)
+
+
+def use_te(body: Any, size: LlamaSize) -> Callable[[], AbstractContextManager[object]]:
+    """Replace the layers. Returns what must surround each forward pass."""
+    choose("fp8", "te")
+    from helpers.engines.te import te, te_recipe
+
+    angles = torch.outer(
+        torch.arange(size.context).cuda().float(), body.rotary_emb.inv_freq.float()
+    )
+    for index, layer in enumerate(body.layers):
+        body.layers[index] = TELayer(layer, size, angles.repeat(1, 2)[:, None, None])
+    recipe = te_recipe(Recipe())
+    return lambda: te.autocast(enabled=True, recipe=recipe)
+
+
+class LlamaStep:
+    """Call it with token ids, and again as labels: forward, backward, the optimizer, the loss."""
+
+    def __init__(self, size: LlamaSize, case: Case, backend: Any = "inductor") -> None:
+        torch.manual_seed(0)
+        self.model = llama = random_llama(size)
+        self.context: Any = nullcontext
+        body = llama.model
+        if case.engine == "te":
+            self.context = use_te(body, size)
+        if case.torchao:
+            need("torchao.float8", "torchao").convert_to_float8_training(body.layers)
+        if case.liger:
+            patch = need("liger_kernel.transformers", "liger-kernel").apply_liger_kernel_to_llama
+            patch(model=llama, fused_linear_cross_entropy=False)
+        if size.lora_rank:
+            self.model = with_lora(llama, size.lora_rank)
+        if case.engine == "fused":
+            keep_head, frozen = HEADS[case.head], bool(size.lora_rank)
+            convert(self.model, "fp8", "fused", keep_head=keep_head, fuse=True, store_frozen=frozen)
+        else:
+            body.embed_tokens.register_forward_hook(lambda _, __, out: out.bfloat16())
+            mix_in(llama.lm_head, ChunkedHead, engine="fused", fp8_grads=False)
+            mix_in(llama, ChunkedLoss)
+        if case.compile:
+            for module in *body.layers, body.norm:
+                module.compile(backend=backend, dynamic=False)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        lean = case.optimizer == "lean"
+        self.optimizer = (
+            lean_optimizer(self.model) if lean else torch.optim.AdamW(weights, fused=True)
+        )
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+
+    def __call__(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16), self.context():
+            loss = self.model(input_ids=tokens, labels=labels).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()

@@ -1,0 +1,157 @@
+"""What `convert(fuse=True)` mixes into a model from transformers: its layers, its head, itself."""
+
+import functools
+import inspect
+import warnings
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from helpers.conversion.linears import Converted
+from helpers.conversion.mixins import Mixin, own_class
+from helpers.engines.llama import ops_for
+from helpers.engines.llama.layer import fused_layer
+from helpers.engines.llama.lora import base_of, is_lora
+from helpers.engines.llama.loss import Head, HeadLoss
+from helpers.errors import SettingError
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    mixed = torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if mixed else x.dtype
+
+
+def skipped_code(layer: Any) -> str:
+    """Any code that the fused layer would skip, since it calls none of its parts."""
+    for parent in layer, layer.self_attn, layer.mlp:
+        for name, part in parent._modules.items():
+            if is_lora(part) and (part.lora_variant or any(part.lora_bias.values())):
+                return f"{name} has a variant of LoRA, such as DoRA"
+            if name.endswith("_proj") and own_class(base_of(part)) is not nn.Linear:
+                return f"{name} is no plain nn.Linear, and no LoRA around one"
+            for module in {part, base_of(part)}:
+                hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+                # transformers leaves a hook of its own behind, for `output_attentions`.
+                hooks = [h for h in hooks if getattr(h, "__name__", "") != "output_capturing_hook"]
+                if hooks or module._backward_hooks or "forward" in vars(module):
+                    return f"{name} has a hook, or a forward of its own"
+    return ""
+
+
+class FusedLayer(Mixin):
+    attributes = ("engine", "attention_options")
+    engine: str
+    attention_options: dict[str, Any]
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Any = None,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        **options: Any,
+    ) -> Tensor:
+        if why := skipped_code(self):
+            raise SettingError(
+                f"A layer has changed since it was fused: {why}. Convert the model again, and that "
+                "layer gets drop-in linears. With FSDP, shard whole layers, not their parts."
+            )
+        if options.get("output_attentions"):
+            raise SettingError("Fused layers return no attention weights. Convert without fuse.")
+        x = hidden_states.to(compute_dtype(hidden_states))
+        ops, options = ops_for(self.engine, x), options | self.attention_options
+        with torch.cuda.device_of(x):
+            return fused_layer(self, ops, x, position_embeddings, attention_mask, options)
+
+    def extra_repr(self) -> str:
+        return f"fused in FP8, engine={self.engine}"
+
+
+class ChunkedHead(Mixin):
+    """Given each position's label too, it returns the summed loss in place of the logits."""
+
+    attributes: ClassVar[tuple[str, ...]] = ("engine", "fp8_grads")
+    engine: str
+    fp8_grads: bool
+    weight: Tensor
+
+    def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
+        if labels is None:
+            return super().forward(input)
+        if labels.shape != input.shape[:-1]:
+            raise SettingError(
+                f"The labels have shape {list(labels.shape)}, and the tokens "
+                f"{list(input.shape[:-1])}. Give a label for each token, or -100 to ignore it."
+            )
+        dtype = compute_dtype(input)  # FP16 cannot hold a gradient that is summed over tokens
+        x = input.flatten(0, -2).to(torch.float32 if dtype == torch.float16 else dtype)
+        labels, ops = labels.to(x.device).flatten().contiguous(), ops_for(self.engine, x)
+        head = Head(ops, isinstance(self, Converted), self.fp8_grads)
+        with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
+            return HeadLoss.apply(x, self.weight, labels, head, torch.is_grad_enabled())
+
+
+class ChunkedFp8Head(ChunkedHead, Converted):
+    """Its logits, when they are wanted, are those of a drop-in FP8 layer."""
+
+    attributes = Converted.attributes
+    fp8_grads = True
+
+
+def head_layers(model: Any) -> list[nn.Module]:
+    """The linear layers that can be a model's head: peft keeps a copy of one that it trains."""
+    head = model.lm_head
+    if type(head).__name__ == "ModulesToSaveWrapper":
+        return [head.original_module, *head.modules_to_save.values()]
+    return [head]
+
+
+class ChunkedLoss(Mixin):
+    """A language model that, in training, hands the labels to its head and returns no logits."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        original = cls.original.forward
+        names = list(inspect.signature(original).parameters)[1:]
+
+        @functools.wraps(original)  # Trainer and generate read its signature
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.run(original, **dict(zip(names, args, strict=False)), **kwargs)
+
+        cls.forward = forward  # type: ignore[method-assign]
+
+    @torch.compiler.disable
+    def run(self, forward: Any, **inputs: Any) -> Any:
+        whole = isinstance(keep := inputs.get("logits_to_keep", 0), int) and not keep
+        if not self.training or inputs.get("labels") is None or not whole:
+            return forward(self, **inputs)
+        heads = head_layers(self)
+        if hasattr(self, "_loss_function") or not all(isinstance(h, ChunkedHead) for h in heads):
+            warnings.warn(
+                "The head or the loss has been replaced, so the logits are held whole. "
+                "Convert the model again to silence this.",
+                stacklevel=1,
+            )
+            return forward(self, **inputs)
+
+        ignored, labels = inputs.get("ignore_index", -100), inputs.pop("labels")
+        if (targets := inputs.get("shift_labels")) is None:  # each position predicts the next
+            targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
+        targets = targets.long().masked_fill(targets == ignored, -100)
+        with ExitStack() as hooks:
+            for head in heads:
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: (*x, targets)))
+            out = forward(self, **inputs)
+
+        total = out[0]  # where the logits would be
+        count = inputs.get("num_items_in_batch")
+        count = torch.as_tensor((targets != -100).sum() if count is None else count).to(total)
+        # With no label at all, transformers' loss is NaN and its gradients are zero.
+        loss = torch.where(count > 0, total / count.clamp(min=1e-6), torch.nan)
+        if isinstance(out, tuple):
+            return loss, None, *out[1:]
+        return type(out)(loss=loss, **{key: out[key] for key in out if key != "logits"})

@@ -1,0 +1,56 @@
+"""Change what a module does by mixing a class into its own. The object itself stays the same.
+
+So its parameters, their names and its hooks are untouched, and `isinstance` checks still pass.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Mixin(nn.Module):
+    original: type[nn.Module]  # the class that it was mixed into
+    mixin: type["Mixin"]
+    prefix: ClassVar[str] = ""  # of the class's name, which transformers and FSDP go by
+    attributes: ClassVar[tuple[str, ...]] = ()  # what it adds to the module
+
+    def before_restoring(self) -> None:
+        """Undo any change to the module's parameters."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return blank, (self.original, self.mixin), self.__getstate__()  # pickle cannot name it
+
+
+@functools.cache
+def mixed_class(original: Any, mixin: Any) -> Any:
+    members = {"original": original, "mixin": mixin, "__module__": original.__module__}
+    return type(mixin.prefix + original.__name__, (mixin, original), members)
+
+
+def blank(original: Any, mixin: Any) -> nn.Module:
+    return object.__new__(mixed_class(original, mixin))
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the module has without a conversion."""
+    return vars(type(module)).get("original", type(module))
+
+
+def mix_in(module: Any, mixin: Any, **attributes: Any) -> None:
+    """The attributes are no children or buffers: they stay out of the state_dict."""
+    restore(module)
+    module.__class__ = mixed_class(module.__class__, mixin)
+    vars(module).update(attributes)
+
+
+def restore(layer: Any) -> None:
+    if isinstance(layer, Mixin):
+        layer.before_restoring()
+        for name in layer.attributes:
+            delattr(layer, name)
+        kind: Any = type(layer)
+        if "original" in vars(kind):
+            layer.__class__ = kind.original
+        else:  # a parametrization has since put a class of its own on top
+            kind.__bases__ = (kind.original,)

@@ -1,0 +1,142 @@
+"""The fused Llama layer's operations in plain PyTorch. They define what the kernels must compute.
+
+Every scale is a power of two, taken from the tensors of this very call. So there is no state to
+prime, save or share between ranks, and nothing is clipped. A power of two also moves a value
+without changing its digits, so how a token is rounded hardly depends on the rest of its batch.
+An infinity makes its scale infinite, and the result NaN.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand
+from helpers.numerics.formats import FORMATS, snap_
+from helpers.numerics.scaling import amax
+
+CHUNK = 512  # tokens whose logits the loss holds at once
+SMALLEST_SCALE = 2.0**-100  # for a tensor of zeros
+
+
+def power_of_two_scale(largest: Tensor, fmt: str) -> Tensor:
+    """The smallest power of two that `largest` can be divided by to fit in the format."""
+    needed = (largest.float() / FORMATS[fmt].max).clamp(min=SMALLEST_SCALE)
+    mantissa, _ = torch.frexp(needed)  # from 0.5 to below 1
+    return torch.where(mantissa == 0.5, needed, needed / mantissa)
+
+
+def quantize(x: Tensor, scale: Tensor, fmt: str = "e4m3") -> Fp8:
+    """The values are FP8's, but they stay in an FP32 tensor, which any device can multiply."""
+    return Fp8(snap_(x.float() / scale, FORMATS[fmt]), scale)
+
+
+def packed(values: Tensor) -> Tensor:
+    """What is saved for backward really takes one byte. Apple's GPUs have no such dtype."""
+    return values.to(torch.float16 if values.is_mps else torch.float8_e4m3fn)
+
+
+def operand(x: Tensor, scale: Tensor, fmt: str, forms: Forms, dtype: torch.dtype) -> Operand:
+    rows = quantize(x, scale, fmt) if forms.rows or forms.columns else None
+    columns = Fp8(rows.data.T, scale) if rows and forms.columns else None
+    return Operand(rows, columns, x.to(dtype) if forms.plain else None)
+
+
+def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
+    """a @ b.T. The sum is in FP32 here, with or without `fast_accum`."""
+    with torch.autocast(a.data.device.type, enabled=False):
+        return (a.data.float() @ b.data.float().T * a.inverse_scale * b.inverse_scale).to(dtype)
+
+
+def matmul_add(residual: Tensor, a: Fp8, b: Fp8) -> Tensor:
+    """residual + a @ b.T, where `a` has a scale for each token."""
+    product = matmul(a, b, torch.bfloat16 if residual.dtype == torch.bfloat16 else torch.float32)
+    return (residual + product).to(residual.dtype)
+
+
+def cast(parts: list[Tensor], fmt: str, forms: Forms, scale: Tensor | None = None) -> Operand:
+    """The parts, one below the other, under one scale: their own, unless it is given."""
+    x = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return operand(
+        x, power_of_two_scale(amax(x), fmt) if scale is None else scale, fmt, forms, x.dtype
+    )
+
+
+def transpose(codes: Tensor) -> Tensor:
+    """The transpose of a matrix that is in E4M3 already."""
+    return codes.T
+
+
+def cast_tokens(x: Tensor) -> Fp8:
+    """E4M3 with a scale for each token, so that one token's outlier coarsens no other token."""
+    return quantize(x, power_of_two_scale(x.abs().amax(1, keepdim=True), "e4m3"))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, forms: Forms) -> tuple[Operand, Norm]:
+    """No normalized value can exceed the root of the width, so the scale needs no pass over x."""
+    rstd = (x.float().square().mean(1, keepdim=True) + eps).rsqrt()
+    normalized = x * rstd
+    scale = power_of_two_scale(amax(weight).float() * x.shape[1] ** 0.5, "e4m3")
+    out = operand(normalized * weight, scale, "e4m3", forms, x.dtype)
+    return out, Norm(packed(snap_(normalized, FORMATS["e4m3"])), rstd, weight, None)
+
+
+def rebuild_rms_norm(norm: Norm, scale: Tensor, forms: Forms, dtype: torch.dtype) -> Operand:
+    return operand(norm.normalized.float() * norm.weight, scale, "e4m3", forms, dtype)
+
+
+def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+    """The gradients of x (the skip connection's included) and of the weight."""
+    normalized, weighted = norm.normalized.float(), grad.float() * norm.weight
+    along = (weighted * normalized).mean(1, keepdim=True)
+    d_x = (weighted - normalized * along) * norm.rstd + skip_grad
+    return d_x.to(grad.dtype), (grad * normalized).sum(0)
+
+
+def swiglu(gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
+    """SiLU(gate) * up, and gate and up to save. Each has a scale for each token."""
+    gate, up = gate_up.float().chunk(2, dim=1)
+    activated, saved = F.silu(gate) * up, cast_tokens(gate_up)
+    plain = activated.to(gate_up.dtype) if forms.plain else None
+    return Operand(cast_tokens(activated), None, plain), saved._replace(data=packed(saved.data))
+
+
+def swiglu_backward(
+    grad: Tensor, saved: Fp8, scale: Tensor, grad_forms: Forms, forms: Forms
+) -> tuple[Operand, Operand]:
+    """The gradient of gate and up, and SwiGLU's output again, under the one `scale`."""
+    gate, up = (saved.data.float() * saved.inverse_scale).chunk(2, dim=1)
+    sigmoid = gate.sigmoid()
+    slope = sigmoid * (1 + gate * (1 - sigmoid))
+    d_gate_up = torch.cat([grad * up * slope, grad * gate * sigmoid], dim=1)
+    # A bound serves as well as the amax, since E5M2 has range to spare. Gate and up are at most
+    # 448 times their scale, and SiLU's slope is at most 1.1.
+    grad_scale = power_of_two_scale(512 * amax(grad * saved.inverse_scale), "e5m2")
+    return (
+        operand(d_gate_up, grad_scale, "e5m2", grad_forms, grad.dtype),
+        operand(gate * sigmoid * up, scale, "e4m3", forms, grad.dtype),
+    )
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, dim=-1)
+    turned = x.float() * cos[:, :, None] + torch.cat([-second, first], dim=-1) * sin[:, :, None]
+    return turned.to(x.dtype)
+
+
+def rotate(qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Split [batch, time, heads, size] into Q, K and V, and turn Q and K by their positions."""
+    q, k, v = qkv.split(heads, dim=2)
+    return rotated(q, cos, sin), rotated(k, cos, sin), v.clone()
+
+
+def rotate_backward(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.cat([rotated(q, cos, -sin), rotated(k, cos, -sin), v], dim=2)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor, Operand]:
+    """The summed loss, and its gradient. A label of -100 counts for nothing."""
+    log_p, counts = logits.float().log_softmax(1), (labels != -100)[:, None]
+    loss = F.nll_loss(log_p, labels, reduction="sum")
+    grad = log_p.exp_().scatter_add_(1, labels.clamp(min=0)[:, None], -counts.float()).mul_(counts)
+    scale = power_of_two_scale(grad.new_ones(()), "e5m2")  # no probability exceeds 1
+    return loss, operand(grad, scale, "e5m2", forms, logits.dtype)

@@ -1,0 +1,243 @@
+"""The fused Llama layer's Triton kernels. `emulated_ops` says in PyTorch what each one computes.
+
+An argument that is None removes its branch at compile time.
+"""
+
+# Triton reads a kernel's annotations as instructions, so only the constants can carry one.
+# mypy: ignore-errors
+
+import triton
+import triton.language as tl
+
+from helpers.engines.kernels import addresses, store_tile, tile
+
+E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
+# The number of tokens changes from batch to batch, and must not cause a new compilation.
+kernel = triton.jit(do_not_specialize=["height", "positions", "b_start", "c_start"])
+
+
+@triton.jit
+def power_of_two_scale(largest, DTYPE: tl.constexpr):
+    """Both formats end at 1.75 times a power of two. A larger mantissa carries upward."""
+    bits = (largest.to(tl.int32, bitcast=True) + 0x1F_FFFF) & 0x7F80_0000
+    power: tl.constexpr = 2.0**-8 if DTYPE == E4M3 else 2.0**-15
+    return tl.maximum(bits.to(tl.float32, bitcast=True) * power, 2.0**-100)
+
+
+@triton.jit
+def load_stacked(a, b, c, b_start, c_start, row, column, height, width):
+    """Read up to three matrices as if they were one, each below the last."""
+    start = a + row * width
+    if b is not None:
+        start = tl.where(row < b_start, start, b + (row - b_start) * width)
+    if c is not None:
+        start = tl.where(row < c_start, start, c + (row - c_start) * width)
+    return tl.load(start + column, (row < height) & (column < width), 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_per_row(values, row, height, other):
+    """As a vector: a load in the tile's own shape is repeated for each of its columns."""
+    row = tl.max(row, 1)
+    return tl.load(values + row, row < height, other)[:, None]
+
+
+@triton.jit
+def store_plain(plain, value, row, column, height, width, stride):
+    if plain is not None:
+        tl.store(plain + row * stride + column, value, (row < height) & (column < width))
+
+
+@kernel
+def measure(
+    a, b, c, b_start, c_start, token_scale, scale, DTYPE: tl.constexpr,
+    height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Raise `scale` until this tile fits. With `token_scale`, until SwiGLU's gradient does."""
+    row, column = tile(width, ROWS, COLUMNS)
+    size = tl.abs(load_stacked(a, b, c, b_start, c_start, row, column, height, width))
+    if token_scale is not None:
+        size *= 512 * load_per_row(token_scale, row, height, 0.0)
+    needed = power_of_two_scale(tl.max(size), DTYPE).to(tl.int32, bitcast=True)
+    tl.atomic_max(scale.to(tl.pointer_type(tl.int32)), needed, sem="relaxed")
+
+
+@kernel
+def cast_stacked(
+    a, b, c, b_start, c_start, weight, rows, columns, plain, scale, DTYPE: tl.constexpr,
+    height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Cast a tile, after multiplying it by a norm's `weight` if there is one."""
+    word, column = tile(width, ROWS // 4, COLUMNS)
+    four = ()
+    for byte in tl.static_range(4):
+        value = load_stacked(a, b, c, b_start, c_start, 4 * word + byte, column, height, width)
+        if weight is not None:
+            value *= tl.load(weight + column, column < width, 0.0).to(tl.float32)
+        store_plain(plain, value, 4 * word + byte, column, height, width, width)
+        four += (value,)
+    store_tile(four, rows, columns, scale, word, column, height, width, width, 0, DTYPE)
+
+
+@triton.jit
+def whole_rows(height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :] + tl.zeros((ROWS, 1), tl.int32)
+    return row, column, (row < height) & (column < width)
+
+
+@triton.jit
+def token_scales(size, scales, row, height):
+    """Note the scale of each row, and return what to multiply the row by."""
+    scale = power_of_two_scale(tl.max(size, 1, keep_dims=True), E4M3)
+    tl.store(scales + row, scale, row < height)
+    return 1 / scale
+
+
+@kernel
+def rms_norm(
+    x, weight, normalized, rstd, out, plain, scale, eps, root_width, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, inside = whole_rows(height, width, ROWS, COLUMNS)
+    at = addresses(row, column, width)
+    value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    weights = tl.load(weight + column, column < width, 0.0).to(tl.float32)
+    spread = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / width + eps)
+    bound = power_of_two_scale(tl.max(tl.abs(weights)) * root_width, E4M3)
+    tl.store(rstd + row, spread, row < height)
+    tl.store(scale, bound, tl.program_id(0) == 0)
+    value *= spread
+    tl.store(normalized + at, value.to(E4M3), inside)
+    value *= weights
+    tl.store(out + at, (value * (1 / bound)).to(E4M3), inside)
+    if plain is not None:
+        tl.store(plain + at, value, inside)
+
+
+@kernel
+def cast_tokens(x, out, scales, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, column, inside = whole_rows(height, width, ROWS, COLUMNS)
+    at = addresses(row, column, width)
+    value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    tl.store(out + at, (value * token_scales(tl.abs(value), scales, row, height)).to(E4M3), inside)
+
+
+@kernel
+def add_scaled(residual, x, scales, out, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, column = tile(width, ROWS, COLUMNS)
+    at, inside = row * width + column, (row < height) & (column < width)
+    value = tl.load(x + at, inside).to(tl.float32) * load_per_row(scales, row, height, 0.0)
+    tl.store(out + at, tl.load(residual + at, inside) + value, inside)
+
+
+@kernel
+def swiglu(
+    gate_up, saved, saved_scales, out, out_scales, plain, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program holds a whole token, so it can find that token's scales without a second pass."""
+    row, column, inside = whole_rows(height, width, ROWS, COLUMNS)
+    at, pair_at = addresses(row, column, width), addresses(row, column, 2 * width)
+    gate = tl.load(gate_up + pair_at, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + width + pair_at, inside, 0.0).to(tl.float32)
+    factor = token_scales(tl.maximum(tl.abs(gate), tl.abs(up)), saved_scales, row, height)
+    tl.store(saved + pair_at, (gate * factor).to(E4M3), inside)
+    tl.store(saved + width + pair_at, (up * factor).to(E4M3), inside)
+    value = gate * tl.sigmoid(gate) * up
+    tl.store(
+        out + at, (value * token_scales(tl.abs(value), out_scales, row, height)).to(E4M3), inside
+    )
+    if plain is not None:
+        tl.store(plain + at, value, inside)
+
+
+@kernel
+def swiglu_backward(
+    grad, saved, saved_scales, rows, columns, plain, scale, out_columns, out_plain, out_scale,
+    height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    word, column = tile(width, ROWS // 4, COLUMNS)
+    d_gates, d_ups, outs = (), (), ()
+    for byte in tl.static_range(4):
+        row = 4 * word + byte
+        inside, pair_at = (row < height) & (column < width), row * 2 * width + column
+        token_scale = load_per_row(saved_scales, row, height, 0.0)
+        gate = tl.load(saved + pair_at, inside, 0.0).to(tl.float32) * token_scale
+        up = tl.load(saved + width + pair_at, inside, 0.0).to(tl.float32) * token_scale
+        d_out = tl.load(grad + row * width + column, inside, 0.0).to(tl.float32)
+        sigmoid = tl.sigmoid(gate)
+        d_gates += (d_out * up * (sigmoid * (1 + gate * (1 - sigmoid))),)
+        d_ups += (d_out * gate * sigmoid,)
+        outs += (gate * sigmoid * up,)
+    for byte in tl.static_range(4):
+        row = 4 * word + byte
+        store_plain(plain, d_gates[byte], row, column, height, width, 2 * width)
+        if plain is not None:
+            store_plain(plain + width, d_ups[byte], row, column, height, width, 2 * width)
+        store_plain(out_plain, outs[byte], row, column, height, width, width)
+    store_tile(d_gates, rows, columns, scale, word, column, height, width, 2 * width, 0, E5M2)
+    store_tile(d_ups, rows, columns, scale, word, column, height, width, 2 * width, width, E5M2)
+    store_tile(outs, None, out_columns, out_scale, word, column, height, width, width, 0, E4M3)
+
+
+@kernel
+def rotate(
+    qkv, q, k, v, cos, sin, positions, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """One token's heads, from `qkv` to q, k and v. Backward goes, and turns, the other way."""
+    token = tl.program_id(0).to(tl.int64)
+    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    heads: tl.constexpr = Q_HEADS + 2 * KV_HEADS
+    is_value, inside = head >= Q_HEADS + KV_HEADS, (head < heads) & (column < HALF)
+    kv_at = (token * KV_HEADS + head - Q_HEADS) * (2 * HALF)
+    apart = tl.where(is_value, v + kv_at - KV_HEADS * 2 * HALF, k + kv_at)
+    apart = tl.where(head < Q_HEADS, q + (token * Q_HEADS + head) * (2 * HALF), apart) + column
+    joined = qkv + (token * heads + head) * (2 * HALF) + column
+    angle_at = token % positions * (2 * HALF) + column
+    cosine = tl.where(is_value, 1.0, tl.load(cos + angle_at, column < HALF).to(tl.float32))
+    sine = tl.where(is_value, 0.0, tl.load(sin + angle_at, column < HALF).to(tl.float32))
+    if BACKWARD:
+        source, target, sine = apart, joined, -sine
+    else:
+        source, target = joined, apart
+    first, second = tl.load(source, inside), tl.load(source + HALF, inside)
+    tl.store(target, first * cosine - second * sine, inside)
+    tl.store(target + HALF, second * cosine + first * sine, inside)
+
+
+@kernel
+def token_loss(logits, labels, log_sums, losses, width, COLUMNS: tl.constexpr):
+    """A token's log-sum-exp in one pass: the running sum is rescaled as the maximum grows."""
+    token = tl.program_id(0).to(tl.int64)
+    start, largest, total = logits + token * width, -3e38, 0.0
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        value = tl.load(start + column, column < width, float("-inf")).to(tl.float32)
+        grown = tl.maximum(largest, tl.max(value))
+        total = total * tl.exp(largest - grown) + tl.sum(tl.exp(value - grown))
+        largest = grown
+    log_sum, label = largest + tl.log(total), tl.load(labels + token)
+    chosen = tl.load(start + label, (label >= 0) & (label < width), float("nan")).to(tl.float32)
+    tl.store(log_sums + token, log_sum)
+    tl.store(losses + token, tl.where(label == -100, 0.0, log_sum - chosen))
+
+
+@kernel
+def logit_grad(
+    logits, labels, log_sums, rows, columns, plain, scale, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The softmax, less 1 at the label."""
+    word, column = tile(width, ROWS // 4, COLUMNS)
+    four = ()
+    for byte in tl.static_range(4):
+        row = 4 * word + byte
+        label = load_per_row(labels, row, height, -100)
+        value = load_stacked(logits, None, None, 0, 0, row, column, height, width)
+        value = tl.exp(value - load_per_row(log_sums, row, height, 0.0))
+        four += (tl.where(label == -100, 0.0, tl.where(column == label, value - 1, value)),)
+    for byte in tl.static_range(4):
+        store_plain(plain, four[byte], 4 * word + byte, column, height, width, width)
+    store_tile(four, rows, columns, scale, word, column, height, width, width, 0, E5M2)

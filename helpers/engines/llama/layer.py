@@ -1,0 +1,176 @@
+"""A Llama decoder layer whose matmuls, and most of whose saved activations, are in FP8.
+
+    x -> RMSNorm -> Q, K, V -> rotation -> attention -> output projection -> + x
+    x -> RMSNorm -> gate, up -> SiLU(gate) * up -> down projection -> + x
+
+`engines/fused.py` explains a linear layer's three matmuls. Backward recomputes each projection's
+input on the way to its FP8 transpose, so a token saves only this:
+
+    the two RMSNorms' normalized inputs   E4M3   1 byte a value
+    gate and up                           E4M3   1
+    Q, K, V and attention's output        BF16   2, saved by attention itself
+
+A real model's outliers are in the inputs of the output and down projections, in a few tokens. So
+those two inputs have a scale for each token. Every other tensor has one scale.
+"""
+
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from helpers.engines.fp8_tensors import Fp8, Norm, Operand
+from helpers.engines.llama.projection import Projection
+
+Grads = tuple[Tensor | None, ...]
+
+
+def norm_and_projection_backward(
+    projection: Projection, grad: Operand, skip_grad: Tensor, norm: Norm, scale: Tensor
+) -> list[Tensor | None]:
+    """The gradients of x, of the norm's weight, and of the projection that follows the norm."""
+    ops, dtype = projection.ops, skip_grad.dtype
+    d_x, d_weight = ops.norm_backward(projection.input_grad(grad, dtype), skip_grad, norm)
+    normed = ops.rebuild_rms_norm(norm, scale, projection.saved_input_forms, dtype)
+    return [d_x, d_weight, *projection.parameter_grads(grad, normed)]
+
+
+class NormQKV(torch.autograd.Function):
+    """x -> x, QKV. Passing x through lets one kernel add the skip connection's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Projection, eps: float, x: Tensor, *parameters: Tensor) -> Any:
+        normed, norm = qkv.ops.rms_norm(x, parameters[0], eps, qkv.input_forms)
+        ctx.qkv = qkv
+        ctx.save_for_backward(normed.rows.inverse_scale, *norm, *qkv.parameters)
+        return x, qkv.output(normed, x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, skip_grad: Tensor, out_grad: Tensor) -> Grads:
+        qkv, (scale, *saved) = ctx.qkv, ctx.saved_tensors
+        grad = qkv.ops.cast([out_grad], "e5m2", qkv.grad_forms)
+        return (
+            None,
+            None,
+            *norm_and_projection_backward(qkv, grad, skip_grad, Norm(*saved[:4]), scale),
+        )
+
+
+class Rotate(torch.autograd.Function):
+    """QKV -> Q, K, V, with the rotary position embedding applied to Q and K."""
+
+    @staticmethod
+    def forward(ctx: Any, ops: Any, heads: list[int], qkv: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        ctx.ops = ops
+        ctx.save_for_backward(cos, sin)
+        return ops.rotate(qkv, heads, cos, sin)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Grads:
+        return None, None, ctx.ops.rotate_backward(*grads, *ctx.saved_tensors), None, None
+
+
+class AddProjection(torch.autograd.Function):
+    """x, attended -> x + projection(attended). Attention has saved that input already."""
+
+    @staticmethod
+    def forward(ctx: Any, projection: Projection, x: Tensor, attended: Tensor, *_: Tensor) -> Any:
+        rows = projection.ops.cast_tokens(attended)
+        ctx.projection = projection
+        ctx.save_for_backward(attended, rows.inverse_scale, *projection.parameters)
+        return projection.output(Operand(rows, None, attended), x.dtype, residual=x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> Grads:
+        projection, (attended, token_scales, *_) = ctx.projection, ctx.saved_tensors
+        grad = projection.ops.cast([out_grad], "e5m2", projection.grad_forms)
+        d_attended = projection.input_grad(grad, out_grad.dtype)
+        # A weight's gradient sums over the tokens, so there they must all have the same scale.
+        x = projection.ops.cast(
+            [attended], "e4m3", projection.saved_input_forms, token_scales.max()
+        )
+        return None, out_grad, d_attended, *projection.parameter_grads(grad, x)
+
+
+class NormMLP(torch.autograd.Function):
+    """x -> x + down(SiLU(gate) * up), where gate and up are projections of RMSNorm(x)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, gate_up: Projection, down: Projection, eps: float, x: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        normed, norm = down.ops.rms_norm(x, parameters[0], eps, gate_up.input_forms)
+        activated, hidden = down.ops.swiglu(gate_up.output(normed, x.dtype), down.input_forms)
+        ctx.projections = gate_up, down
+        scales = normed.rows.inverse_scale, activated.rows.inverse_scale
+        ctx.save_for_backward(*scales, *hidden, *norm, *parameters[1:])  # no 16-bit activation
+        return down.output(activated, x.dtype, residual=x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> Grads:
+        (gate_up, down), (scale, token_scales, *saved) = ctx.projections, ctx.saved_tensors
+        hidden, norm = Fp8(*saved[:2]), Norm(*saved[2:6])
+
+        grad = down.ops.cast([out_grad], "e5m2", down.grad_forms)
+        d_activated = down.input_grad(grad, out_grad.dtype)
+        hidden_grad, activated = down.ops.swiglu_backward(
+            d_activated, hidden, token_scales.max(), gate_up.grad_forms, down.saved_input_forms
+        )
+        del d_activated  # these are the layer's largest tensors, so free each once it is spent
+        down_grads = down.parameter_grads(grad, activated)
+        del grad, activated
+        grads = norm_and_projection_backward(gate_up, hidden_grad, out_grad, norm, scale)
+        return None, None, None, *grads, *down_grads
+
+
+def fused_layer(
+    layer: Any, ops: Any, x: Tensor, rotary: Any, mask: Any, options: dict[str, Any]
+) -> Tensor:
+    """What transformers' `layer` computes for x [batch, time, width], from its own parameters."""
+    attention, mlp, (batch, time, width) = layer.self_attn, layer.mlp, x.shape
+    norm1, norm2 = layer.input_layernorm, layer.post_attention_layernorm
+    qkv = Projection(ops, attention.q_proj, attention.k_proj, attention.v_proj)
+    output = Projection(ops, attention.o_proj)
+    gate_up, down = Projection(ops, mlp.gate_proj, mlp.up_proj), Projection(ops, mlp.down_proj)
+
+    x = x.reshape(-1, width).contiguous()
+    x, joined = NormQKV.apply(qkv, norm1.variance_epsilon, x, norm1.weight, *qkv.parameters)
+    joined = joined.view(batch, time, -1, attention.head_dim)
+    heads = [height // attention.head_dim for height in qkv.heights]
+    if hasattr(attention, "q_norm"):
+        joined = normalize_heads(attention, *joined.split(heads, dim=2))
+    q, k, v = (part.transpose(1, 2) for part in Rotate.apply(ops, heads, joined, *rotary))
+    attended = attend(attention, q, k, v, mask, options).reshape(batch * time, -1)
+    x = AddProjection.apply(output, x, attended.to(x.dtype).contiguous(), *output.parameters)
+    parameters = norm2.weight, *gate_up.parameters, *down.parameters
+    x = NormMLP.apply(gate_up, down, norm2.variance_epsilon, x, *parameters)
+    return torch.ops.aten._unsafe_view(x, (batch, time, width))  # FSDP cannot hook a true view
+
+
+def normalize_heads(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Qwen3 has an RMSNorm over each head of Q and of K."""
+    with torch.autocast(q.device.type, enabled=False):
+        q, k = (
+            F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon)
+            for x, norm in [(q, attention.q_norm), (k, attention.k_norm)]
+        )
+    return torch.cat([q, k, v], dim=2)
+
+
+def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Tensor:
+    """The KV cache and attention are transformers' own, in whichever variant the model uses."""
+    for name in "cache", "past_key_values":  # its name depends on the release
+        if (cache := options.pop(name, None)) is not None:
+            k, v = cache.update(k, v, module.layer_idx, options)
+    source, variant = sys.modules[type(module).__module__], module.config._attn_implementation
+    eager = variant in (None, "eager")
+    function = source.eager_attention_forward if eager else source.ALL_ATTENTION_FUNCTIONS[variant]
+    dropout = module.attention_dropout if module.training else 0.0
+    return function(module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **options)[0]

@@ -1,0 +1,56 @@
+"""Does a Llama learn as well with the fused kernels? A small one from scratch, over paired seeds.
+
+The text is the Python source of the installed torch, which is long enough to be seen only once.
+A vocabulary of thousands gives the head, which may be in FP8, a real softmax to learn.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.benchmark.cases import LlamaSize
+from helpers.benchmark.llama import random_llama
+from helpers.conversion.converter import convert
+from helpers.errors import one_of
+from helpers.experiments.convergence import SEEDS
+from helpers.experiments.fine_tuning import held_out_loss, train_on
+
+SIZE = LlamaSize("small Llama", 512, 1536, 6, 8, 4, 24, 512, vocabulary=8192, tied=True)
+STEPS, LR, HELD_OUT = 600, 1e-3, 512  # the last in sequences
+CASES: dict[str, dict[str, Any] | None] = {
+    "bf16": None,
+    "fp8-fused-bf16-head": {"keep_head": True},
+    "fp8-fused": {"keep_head": "logits"},
+    "fp8-fused-fp8-head": {"keep_head": False},
+}
+
+
+def sequences() -> Tensor:
+    """The text as token ids [sequences, context], in a fixed random order."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    files = sorted(Path(torch.__file__).parent.rglob("*.py"))
+    texts = [file.read_text(encoding="utf-8") for file in files]
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, SIZE.vocabulary, show_progress=False)
+    ids = torch.cat([torch.tensor(text.ids).long() for text in tokenizer.encode_batch(texts)])
+    rows = ids[: len(ids) // SIZE.context * SIZE.context].view(-1, SIZE.context)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
+def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
+    chosen, text, rows = [one_of("case", case, CASES) for case in cases], sequences().cuda(), []
+    for seed in SEEDS:
+        for case in chosen:
+            torch.manual_seed(seed)
+            model = random_llama(SIZE)
+            if options := CASES[case]:
+                convert(model, "fp8", "fused", fuse=True, **options)
+            losses = train_on(model, text[HELD_OUT:], STEPS, SIZE.batch, LR, seed)
+            loss = held_out_loss(model, text[:HELD_OUT])
+            rows.append({"case": case, "seed": seed, "loss": loss, "losses": losses[19::20]})
+    return {"size": asdict(SIZE), "steps": STEPS, "sequences": len(text), "rows": rows}

@@ -1,0 +1,280 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llama_checks import (
+    HEADS,
+    SHAPE,
+    FusedChecks,
+    assert_follows,
+    fused,
+    loss_and_grads,
+    small,
+    tokens,
+    with_lora,
+    worst,
+)
+from torch import nn
+
+import helpers
+from helpers.analysis.measure import relative_error
+from helpers.engines.fp8_tensors import Forms
+from helpers.engines.llama import emulated_ops, lora
+from helpers.errors import CourseError, SettingError
+
+
+class TestFused(FusedChecks):
+    pass
+
+
+@pytest.fixture
+def no_rounding(monkeypatch):
+    monkeypatch.setattr(emulated_ops, "snap_", lambda x, fmt: x)
+    monkeypatch.setattr(emulated_ops, "packed", lambda x: x)
+
+
+@pytest.mark.parametrize("family", ["llama with biases", "mistral", "qwen2", "qwen3", "lora"])
+def test_without_its_roundings_the_twin_is_the_plain_model(no_rounding, family):
+    plain = with_lora(small()) if family == "lora" else small(family)
+    (loss, grads), (exact, expected) = (
+        loss_and_grads(model, tokens()) for model in (fused(plain, keep_head=False), plain)
+    )
+    assert loss == pytest.approx(exact, rel=1e-6) and worst(grads, expected) < 1e-4
+
+
+def test_lora_dropout_has_the_gradient_of_its_own_loss(no_rounding):
+    model = fused(with_lora(small(), lora_dropout=0.5))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def at_same_masks():
+        torch.manual_seed(3)
+        return loss_and_grads(model, tokens())
+
+    loss, grads = at_same_masks()
+    assert loss != loss_and_grads(model, tokens())[0]
+    for weight, grad in zip(weights, grads.values(), strict=True):
+        weight.data -= 2e-3 * grad
+    slope = sum(grad.square().sum().item() for grad in grads.values())
+    assert loss - at_same_masks()[0] == pytest.approx(2e-3 * slope, rel=0.03)
+
+
+def test_lora_dropout_keeps_the_mean():
+    adapter = lora.Adapter(torch.ones(1, 4096), torch.ones(1, 1), 2.0, 0.25, slice(0, 1))
+    lora.AdapterStack([adapter]).add_output(torch.ones(64, 4096), out := torch.zeros(64, 1))
+    assert out.mean() == pytest.approx(2 * 4096, rel=0.01) and out.std() > 10
+
+
+@given(st.integers(0, 2**31), st.floats(-60, 60), st.sampled_from(["e4m3", "e5m2"]))
+@settings(max_examples=40)
+def test_a_cast_is_torch_s_own_under_the_smallest_power_of_two_that_fits(seed, exponent, fmt):
+    x = torch.randn(9, 16, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
+    values, scale = emulated_ops.cast([x], fmt, Forms(rows=True)).rows
+    dtype = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[fmt]
+    assert torch.frexp(scale).mantissa == 0.5
+    assert 0.5 < x.abs().max() / scale / torch.finfo(dtype).max <= 1
+    assert torch.equal(values, (x / scale).to(dtype).float())
+
+
+def test_it_is_still_the_same_model_and_can_be_undone(tmp_path):
+    plain, ids = small("qwen2"), tokens()
+    model = copy.deepcopy(plain)
+    weights, kinds = list(model.parameters()), [type(module) for module in model.modules()]
+    assert helpers.convert(model, fuse=True, keep_head=False)[0] is model
+    assert all(a is b for a, b in zip(model.parameters(), weights, strict=True))
+    assert relative_error(model(ids).logits, plain(ids).logits) > 0.01
+    model.save_pretrained(tmp_path)
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config.architectures == ["Qwen2ForCausalLM"]
+    torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+    assert helpers.convert(model)[1].fused == [] and model(ids, labels=ids).logits is not None
+    helpers.convert(model, fuse=True)
+    helpers.convert(model, "fp32")
+    assert [type(module) for module in model.modules()] == kinds
+    assert torch.equal(model(ids, labels=ids).logits, plain(ids).logits)
+    assert vars(model.lm_head).keys() == vars(plain.lm_head).keys()
+
+
+def test_every_way_of_calling_the_model():
+    plain, ids = small(), tokens()
+    model = fused(plain)
+    loss = model(input_ids=ids, labels=ids).loss
+    assert model(ids, None, labels=ids, return_dict=False)[:2] == (loss, None)
+    assert len(model(ids, labels=ids, output_hidden_states=True).hidden_states) == 3
+    with torch.no_grad():
+        assert model(ids, labels=ids).loss == loss
+    assert model(ids, labels=ids[:, -5:], logits_to_keep=5).logits.shape == (3, 5, 272)
+    assert_follows(model, plain, ids, labels=ids.masked_fill(ids > 99, 7), ignore_index=7)
+    with pytest.raises(SettingError, match="a label for each token"):
+        model(ids, labels=ids[:, 1:])
+    with pytest.raises(SettingError, match="attention weights"):
+        model(ids, output_attentions=True)
+
+
+def test_a_batch_with_no_label_has_transformers_loss_and_gradients():
+    for model in small(), fused(small()):
+        loss, grads = loss_and_grads(model, tokens(), labels=torch.full((3, 37), -100))
+        assert loss != loss and not any(grad.any() for grad in grads.values())
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(1, 8, 96, requires_grad=True)
+    out = fused(small())(inputs_embeds=x).logits.square().sum()
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        torch.autograd.grad(out, x, create_graph=True)[0].sum().backward()
+
+
+def test_a_classifier_s_layers_are_fused_too():
+    plain = hf.AutoModelForSequenceClassification.from_config(small(pad_token_id=0).config)
+    model, report = helpers.convert(copy.deepcopy(plain), fuse=True)
+    assert len(report.fused) == 2 and list(report.left) == ["score"]
+    ids = tokens(shape=(64, 8))
+    assert relative_error(model(ids).logits, plain(ids).logits) < 0.2
+
+
+def test_an_unknown_model_gets_drop_in_linears_and_is_told_so():
+    model = hf.AutoModelForCausalLM.from_config(hf.Gemma2Config(**SHAPE | HEADS, head_dim=16))
+    _, report = helpers.convert(model, fuse=True)
+    assert report.fused == [] and len(report.converted) == 14
+    assert "not for gemma2" in str(report) and "llama, mistral, qwen2, qwen3" in str(report)
+
+
+def own_mlp(model):
+    mlp = model.model.layers[0].mlp
+    mlp.__class__ = type("Mine", (type(mlp),), {})
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "reason"),
+    [
+        (own_mlp, {}, "its MLP is a Mine"),
+        (
+            lambda m: m.model.layers[0].mlp.register_forward_hook(lambda *_: None),
+            {},
+            "mlp has a hook",
+        ),
+        (lambda m: m.model.layers[0].mlp.up_proj.bfloat16(), {}, "differ in dtype"),
+        (lambda m: None, {"keep": "*.0.mlp.down_proj"}, "mlp.down_proj: kept on request"),
+    ],
+)
+def test_a_layer_that_it_does_not_know_is_left_to_the_drop_in_linears(change, options, reason):
+    plain = small()
+    change(plain)
+    model, report = helpers.convert(copy.deepcopy(plain), fuse=True, **options)
+    assert report.fused == ["model.layers.1"] and reason in report.unfused["model.layers.0"]
+    assert reason in str(report) and "model.layers.0.self_attn.q_proj" in report.converted
+    if "dtype" not in reason:
+        assert_follows(model, plain, tokens())
+
+
+@pytest.mark.parametrize(
+    ("plain", "reason"),
+    [
+        (lambda: small(hidden_act="gelu"), "not SiLU"),
+        (lambda: small(intermediate_size=100), "multiples of 16"),
+        (lambda: with_lora(small(), use_dora=True), "DoRA"),
+    ],
+)
+def test_models_with_no_layer_to_fuse(plain, reason):
+    _, report = helpers.convert(plain(), fuse=True)
+    assert report.fused == [] and all(reason in why for why in report.unfused.values())
+    assert len(report.unfused) == 2
+
+
+def test_a_vocabulary_that_fp8_cannot_take_keeps_its_head():
+    plain = small(vocab_size=273)
+    model, report = helpers.convert(copy.deepcopy(plain), fuse=True, keep_head=False)
+    assert "multiples of 16; its loss runs in chunks" in report.left["lm_head"]
+    assert_follows(model, plain, tokens())
+
+
+def test_a_change_after_fusing_is_never_skipped_in_silence():
+    model, ids, seen = fused(small()), tokens(), []
+    model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *_: seen.append(1))
+    with pytest.raises(SettingError, match="o_proj has a hook.*Convert the model again"):
+        model(ids)
+    helpers.convert(model, fuse=True)[0](ids)
+    assert seen == [1]
+    model.loss_function = lambda logits, **_: logits.sum()
+    with pytest.warns(UserWarning, match="held whole"):
+        assert model(ids, labels=ids).loss == model(ids).logits.sum()
+
+
+@pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["lm_head"]}, {"bias": "all"}])
+@pytest.mark.parametrize("first", ["peft", "convert"])
+def test_peft_may_come_before_or_after(first, settings):
+    plain = with_lora(small("qwen2", tie_word_embeddings=False), **settings)
+    base = small("qwen2", tie_word_embeddings=False)
+    model = fused(plain) if first == "peft" else with_lora(fused(base), **settings)
+    assert_follows(model, plain, tokens())
+    assert model(tokens(), labels=tokens()).logits is None
+
+
+def test_two_adapters_add_up_and_a_merged_one_counts_once():
+    plain = with_lora(small())
+    plain.add_adapter("other", peft.LoraConfig(r=4, init_lora_weights=False))
+    plain.base_model.set_adapter(["default", "other"])
+    model = fused(plain, store_frozen=True)
+    assert_follows(model, plain, tokens())
+    model.merge_adapter()
+    assert relative_error(model(tokens()).logits, plain(tokens()).logits) < 0.2
+
+
+def test_storing_says_that_it_cannot_be_undone():
+    plain = with_lora(small().bfloat16())
+    model, report = helpers.convert(copy.deepcopy(plain), fuse=True, store_frozen=True)
+    assert "cannot be undone" in str(report)
+    state, name = (
+        model.state_dict(),
+        "base_model.model.model.layers.0.mlp.up_proj.base_layer.weight",
+    )
+    assert {n: t.dtype for n, t in state.items()} == {
+        n: t.dtype for n, t in plain.state_dict().items()
+    }
+    assert 0.01 < relative_error(state[name], plain.state_dict()[name]) < 0.04
+    helpers.convert(model, fuse=True, store_frozen=True)
+    with pytest.warns(UserWarning, match="cannot be undone"):
+        helpers.convert(model, "fp32")
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+    helpers.convert(model, fuse=True, store_frozen=True)[0].load_state_dict(plain.state_dict())
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"store_frozen": True}, "fuse=True too"),
+        ({"fuse": True, "store_frozen": True}, "get_peft_model"),
+        ({"fuse": True, "store_frozen": True, "keep": "model.layers"}, "needs fused layers"),
+        ({"keep_head": "logits"}, "fuse=True too"),
+        ({"fuse": True, "keep_head": "gradients"}, "True, False or .logits."),
+        ({"fuse": True, "recipe": "delayed"}, "current scaling"),
+        ({"fuse": True, "precision": "nvfp4"}, "current scaling"),
+        ({"fuse": True, "engine": "te"}, "engine='(auto|emulated)'"),
+        ({"fuse": True, "engine": "fused"}, "engine='emulated'"),
+        ({"fuse": True, "keep": "nothing"}, "matches no linear layer"),
+    ],
+)
+@pytest.mark.parametrize("start", [small, lambda: fused(small())], ids=["plain", "fused"])
+def test_a_refusal_leaves_the_model_as_it_was(start, options, remedy):
+    model = start()
+    kinds = [type(module) for module in model.modules()]
+    with pytest.raises(CourseError, match=remedy):
+        helpers.convert(model, **options)
+    assert [type(module) for module in model.modules()] == kinds
+    assert isinstance(model.lm_head, nn.Linear)
+
+
+def test_a_head_that_keeps_its_logits_rounds_only_its_gradients():
+    results = [
+        loss_and_grads(fused(small(), keep="model.layers", keep_head=keep_head), tokens())
+        for keep_head in (True, "logits", False)
+    ]
+    (exact, expected), (loss, grads), (all_fp8, _) = results
+    assert loss == exact != all_fp8
+    assert 0.01 < relative_error(grads["lm_head.weight"], expected["lm_head.weight"]) < 0.08

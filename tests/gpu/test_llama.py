@@ -1,0 +1,160 @@
+"""The fused Llama layer's kernels against their twin, one operation at a time and then together."""
+
+import pytest
+import torch
+from llama_checks import (
+    FAMILIES,
+    FusedChecks,
+    fused,
+    loss_and_grads,
+    small,
+    tokens,
+    with_lora,
+    worst,
+)
+
+from helpers.analysis.measure import kernels, relative_error
+from helpers.engines.fp8_tensors import Forms, Fp8
+from helpers.engines.llama import emulated_ops as twin
+
+pytestmark = [pytest.mark.gpu, pytest.mark.fused]
+ALL = Forms(True, True, True)
+
+
+@pytest.fixture
+def ops():
+    from helpers.engines.llama import gpu_ops
+
+    torch.manual_seed(0)
+    return gpu_ops
+
+
+def draw(*shape, dtype=torch.bfloat16):
+    """Rows of very different sizes, and one outlier."""
+    x = torch.randn(shape, device="cuda") * torch.randn(*shape[:-1], 1, device="cuda").exp()
+    x.view(-1)[3] *= 300
+    return x.to(dtype)
+
+
+def assert_same(got, expected, share=0.0):
+    """All but a `share` of the values are equal: one that lay near a tie may round either way."""
+    if isinstance(expected, Fp8):
+        assert torch.equal(got.inverse_scale, expected.inverse_scale)
+        length = expected.data.shape[1]
+        assert not got.data.float()[:, length:].any()  # a transpose's padding
+        got, expected = got.data.float()[:, :length], expected.data
+    if isinstance(expected, tuple):
+        for part, expected_part in zip(got, expected, strict=True):
+            if part is not None:
+                assert_same(part, expected_part, share)
+    else:
+        assert (got.float() != expected.float()).float().mean() <= share
+        assert relative_error(got.float(), expected.float()) <= (0.02 if share else 0)
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 16), (203, 576), (512, 2048), (33, 14336)])
+class TestOperations:
+    @pytest.mark.parametrize(("fmt", "dtype"), [("e4m3", torch.float32), ("e5m2", torch.bfloat16)])
+    def test_cast(self, ops, height, width, fmt, dtype):
+        parts = [draw(rows, width, dtype=dtype) for rows in (height, 48, 16)]
+        for count in 1, 2, 3:
+            forms = Forms(True, True, plain=count == 1)
+            assert_same(ops.cast(parts[:count], fmt, forms), twin.cast(parts[:count], fmt, forms))
+
+    def test_transpose(self, ops, height, width):
+        codes = ops.cast_tokens(draw(16 * height, width)).data
+        assert_same(ops.transpose(codes), twin.transpose(codes))
+
+    def test_token_scales_and_the_residual(self, ops, height, width):
+        x, weight, residual = draw(height, width), draw(48, width), draw(height, 48)
+        assert_same(ops.cast_tokens(x), twin.cast_tokens(x))
+        got, expected = (
+            o.matmul_add(residual, o.cast_tokens(x), o.cast([weight], "e4m3", ALL).rows)
+            for o in (ops, twin)
+        )
+        assert relative_error(got, expected) < 0.01
+
+    def test_rms_norm(self, ops, height, width):
+        x, grad, skip = (draw(height, width) for _ in range(3))
+        weight, forms = 1 + torch.randn(width, device="cuda"), Forms(rows=True, plain=True)
+        (out, norm), (expected, expected_norm) = (
+            o.rms_norm(x, weight, 1e-5, forms) for o in (ops, twin)
+        )
+        assert_same((out, norm.normalized), (expected, expected_norm.normalized), 0.002)
+        torch.testing.assert_close(norm.rstd, expected_norm.rstd)
+        scale = out.rows.inverse_scale
+        for wanted in Forms(columns=True), Forms(plain=True), ALL:
+            assert_same(*(o.rebuild_rms_norm(norm, scale, wanted, x.dtype) for o in (ops, twin)))
+        for got, exact in zip(
+            *(o.norm_backward(grad, skip, norm) for o in (ops, twin)), strict=True
+        ):
+            assert relative_error(got, exact) < 2e-3
+
+    def test_swiglu(self, ops, height, width):
+        gate_up, grad, forms = draw(height, 2 * width), draw(height, width), Forms(True, plain=True)
+        (out, saved), expected = (o.swiglu(gate_up, forms) for o in (ops, twin))
+        assert_same((out, saved), expected, 0.005)
+        scale = out.rows.inverse_scale.max()
+        for full, lora in (True, False), (False, True), (True, True):
+            both = Forms(True, full, lora), Forms(False, full, lora)
+            assert_same(*(o.swiglu_backward(grad, saved, scale, *both) for o in (ops, twin)), 0.005)
+
+    def test_cross_entropy(self, ops, height, width):
+        logits, labels = draw(height, width), torch.randint(width, (height,), device="cuda")
+        labels[1::3] = -100
+        (loss, grad), (exact, expected) = (
+            o.cross_entropy(logits.clone(), labels, ALL) for o in (ops, twin)
+        )
+        assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
+        assert_same(grad[:2], expected[:2], 0.005)
+        assert relative_error(grad.plain, expected.plain) < 1e-3
+
+
+@pytest.mark.parametrize(("heads", "size", "tables"), [([9, 3, 3], 64, 1), ([4, 4, 4], 48, 2)])
+def test_rotation(ops, heads, size, tables):
+    qkv, angles = draw(2, 19, sum(heads), size), torch.randn(tables, 19, size // 2, device="cuda")
+    rotary = angles.repeat(1, 1, 2).cos(), angles.repeat(1, 1, 2).sin()
+    parts = ops.rotate(qkv, heads, *rotary)
+    assert_same(parts, twin.rotate(qkv, heads, *rotary), 0.005)
+    assert_same(*(o.rotate_backward(*parts, *rotary) for o in (ops, twin)), 0.005)
+
+
+class TestFused(FusedChecks):
+    device = "cuda"
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "lora"])
+def test_a_whole_model_is_nearer_to_its_twin_than_to_the_plain_model(family):
+    plain = with_lora(small(device="cuda")) if family == "lora" else small(family, "cuda")
+    options = {"keep_head": False, "store_frozen": family == "lora"}
+    models = *(fused(plain, "fp8", engine, **options) for engine in ("fused", "emulated")), plain
+    real, emulated, exact = (loss_and_grads(model, tokens("cuda"))[1] for model in models)
+    assert worst(real, emulated) < worst(real, exact)
+
+
+def test_fp8_matmuls_really_run_and_frozen_weights_get_no_gradient():
+    wide = {"hidden_size": 768, "intermediate_size": 1536, "num_hidden_layers": 1}
+    plain, ids = small(device="cuda", **wide), tokens("cuda", (4, 256))
+    for model, count in (fused(plain), 4 * 3), (fused(with_lora(plain)), 4 * 2):
+        names = kernels(lambda model=model: loss_and_grads(model, ids))
+        assert sum("e4m3" in n or "nvjet_q" in n or "nvjet_sm90_q" in n for n in names) == count
+
+
+def test_new_lengths_compile_nothing(monkeypatch):
+    import triton
+
+    model, compiled = fused(small(device="cuda"), keep_head=False), []
+    loss_and_grads(model, tokens("cuda"))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    for shape in (1, 16), (2, 33), (7, 128), (1, 2):
+        loss_and_grads(model, tokens("cuda", shape))
+    assert not compiled
+
+
+def test_a_model_that_leaves_the_gpu_is_emulated_and_says_so():
+    model = fused(small(device="cuda")).cpu()
+    with pytest.warns(UserWarning, match="left the GPU"):
+        loss = loss_and_grads(model, tokens())[0]
+    assert loss == loss_and_grads(fused(small()), tokens())[0]

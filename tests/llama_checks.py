@@ -1,0 +1,377 @@
+"""Small Llamas, and the checks of `convert(fuse=True)` that hold on every device."""
+
+import copy
+import io
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+import helpers
+from helpers.analysis.measure import relative_error, saved_tensors
+
+FAMILIES = {
+    "llama": (hf.LlamaConfig, {}),
+    "llama with biases": (hf.LlamaConfig, {"attention_bias": True, "mlp_bias": True}),
+    "mistral": (hf.MistralConfig, {"sliding_window": 5}),
+    "qwen2": (hf.Qwen2Config, {"tie_word_embeddings": True}),
+    "qwen3": (hf.Qwen3Config, {"head_dim": 32}),
+}
+SHAPE = {"vocab_size": 272, "hidden_size": 96, "intermediate_size": 176, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2}
+
+
+def small(family="llama", device="cpu", **changes):
+    """Its norms and biases are random too, so that leaving one out would show."""
+    config, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    settings = SHAPE | HEADS | {"initializer_range": 0.05} | settings | changes
+    model = hf.AutoModelForCausalLM.from_config(config(**settings))
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.add_(0.3 * torch.randn_like(weight))
+    return model.to(device).train()
+
+
+def with_lora(model, **settings):
+    import peft
+
+    torch.manual_seed(1)
+    settings = {"r": 8, "lora_alpha": 12, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
+
+
+def fused(model, *args, **options):
+    return helpers.convert(copy.deepcopy(model), *args, fuse=True, **options)[0]
+
+
+def tokens(device="cpu", shape=(3, 37), seed=0):
+    return torch.randint(272, shape, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def mixed(device):
+    """A GPU's usual way to train. A CPU is too slow in BF16."""
+    return torch.autocast("cuda", torch.bfloat16) if device == "cuda" else nullcontext()
+
+
+def loss_and_grads(model, ids, **inputs):
+    model.zero_grad()
+    with mixed(ids.device.type):
+        loss = model(input_ids=ids, **{"labels": ids} | inputs).loss
+    loss.backward()
+    return loss.item(), {n: w.grad for n, w in model.named_parameters() if w.requires_grad}
+
+
+def worst(grads, expected):
+    assert grads.keys() == expected.keys()
+    # A key's bias moves all of a query's scores nearly alike, so its gradient is mostly noise.
+    return max(relative_error(grads[n], expected[n]) for n in grads if "k_proj.bias" not in n)
+
+
+def assert_follows(model, plain, ids, **inputs):
+    """A gradient passes a dozen FP8 roundings of 3% to 7% each. A fault costs 50% or more."""
+    (loss, grads), (exact, expected) = (loss_and_grads(m, ids, **inputs) for m in (model, plain))
+    assert loss == pytest.approx(exact, rel=3e-3)
+    assert worst(grads, expected) < 0.25
+
+
+class FusedChecks:
+    device = "cpu"
+
+    @pytest.mark.parametrize("family", FAMILIES)
+    @pytest.mark.parametrize("keep_head", [True, "logits", False])
+    def test_the_first_step_has_the_plain_model_s_gradients(self, family, keep_head):
+        plain = small(family, self.device)
+        model, report = helpers.convert(copy.deepcopy(plain), fuse=True, keep_head=keep_head)
+        assert report.fused == ["model.layers.0", "model.layers.1"] and not report.unfused
+        assert ("lm_head" in report.left) == (keep_head is True)
+        assert report.engine == ("fused" if self.device == "cuda" else "emulated")
+        assert_follows(model, plain, tokens(self.device))
+
+    @pytest.mark.parametrize("factor", [1e-12, 1e12])
+    def test_gradients_of_any_size_survive_the_first_step(self, factor):
+        model, ids = fused(small(device=self.device), keep_head=False), tokens(self.device)
+        _, expected = loss_and_grads(model, ids, num_items_in_batch=1)
+        model.zero_grad()
+        with mixed(self.device):
+            (model(ids, labels=ids, num_items_in_batch=1).loss * factor).backward()
+        grads = {name: weight.grad / factor for name, weight in model.named_parameters()}
+        assert worst(grads, expected) < 0.25
+
+    @pytest.mark.parametrize("shape", [(1, 2), (1, 17), (5, 16), (2, 131)])
+    def test_any_length_at_a_width_of_576(self, shape):
+        heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1}
+        plain = small(device=self.device, hidden_size=576, initializer_range=0.02, **heads)
+        (loss, grads), (exact, expected) = (
+            loss_and_grads(model, tokens(self.device, shape)) for model in (fused(plain), plain)
+        )
+        assert loss == pytest.approx(exact, rel=0.02)
+        if shape == (1, 2):  # one token attends only to itself: Q and K have no gradient
+            grads, expected = ({n: g[n] for n in g if "mlp" in n} for g in (grads, expected))
+        assert worst(grads, expected) < 0.25
+
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    def test_weights_in_16_bits_need_no_autocast(self, dtype):
+        plain, ids = small(device=self.device), tokens(self.device)
+        model = fused(plain).to(dtype)
+        (256 * model(ids, labels=ids).loss).backward()
+        grads = {name: weight.grad.float() / 256 for name, weight in model.named_parameters()}
+        assert worst(grads, loss_and_grads(plain, ids)[1]) < 0.25
+
+    @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+    @pytest.mark.parametrize("side", ["left", "right"])
+    def test_padded_batches(self, side, attention):
+        plain, ids = small(device=self.device), tokens(self.device)
+        plain.set_attn_implementation(attention)
+        mask = torch.arange(37, device=self.device) < torch.tensor([[37], [20], [9]]).to(ids)
+        mask = mask.flip(1) if side == "left" else mask
+        labels = ids.masked_fill(~(mask & mask.roll(1, 1)), -100)
+        assert_follows(fused(plain), plain, ids, attention_mask=mask.long(), labels=labels)
+
+    def test_packed_sequences_do_not_see_each_other(self):
+        model, ids = fused(small(device=self.device)).eval(), tokens(self.device, (2, 30))
+        lengths = [(10, 20), (17, 13)]
+        positions = torch.stack([torch.cat([*map(torch.arange, row)]) for row in lengths]).to(ids)
+        with torch.no_grad():
+            packed = model(ids, position_ids=positions, use_cache=False).logits
+            alone, unpacked = model(ids[1:, 17:]).logits[0], model(ids).logits
+        assert relative_error(packed[1, 17:], alone) < 0.03
+        assert relative_error(unpacked[1, 17:], alone) > 0.3
+
+    def test_a_token_is_untouched_by_later_tokens_and_other_sequences(self):
+        model = fused(small(device=self.device)).eval()
+        x = torch.randn(2, 16, 96, device=self.device)
+        wild = x.clone()
+        wild[0, 8:], wild[1] = 1e4 * x[0, 8:], -50 * x[1]
+        with torch.no_grad():
+            calm, other = (model(inputs_embeds=inputs).logits[0, :8] for inputs in (x, wild))
+        assert torch.equal(calm, other)
+
+    @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+    @pytest.mark.parametrize("cache", ["dynamic", "static"])
+    def test_generate_with_a_cache_gives_the_logits_of_a_whole_pass(self, family, cache):
+        model, prompt = fused(small(family, self.device)).eval(), tokens(self.device, (2, 9))
+        options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+        options |= {"max_new_tokens": 6, "min_new_tokens": 6, "cache_implementation": cache}
+        out = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+        with torch.no_grad():
+            whole = model(out.sequences).logits[:, 8:-1]
+        assert relative_error(torch.stack(out.logits, 1), whole) < 0.04
+
+    @pytest.mark.parametrize("keep_head", [True, False])
+    def test_accumulating_gradients_equals_one_large_batch(self, keep_head):
+        model = fused(small(device=self.device), keep_head=keep_head)
+        ids = tokens(self.device, (4, 32))
+        labels = ids.masked_fill(ids % 3 == 0, -100)
+        whole, expected = loss_and_grads(model, ids, labels=labels)
+        model.zero_grad()
+        count, total = (labels[:, 1:] != -100).sum(), 0
+        for part, targets in zip(ids.split([1, 3]), labels.split([1, 3]), strict=True):
+            with mixed(self.device):
+                loss = model(part, labels=targets, num_items_in_batch=count).loss
+            loss.backward()
+            total += loss.item()
+        assert total == pytest.approx(whole, rel=1e-3)
+        assert worst({n: w.grad for n, w in model.named_parameters()}, expected) < 0.1
+
+    @pytest.mark.parametrize("reentrant", [False, True])
+    @pytest.mark.parametrize("lora", [False, True])
+    def test_activation_checkpointing_changes_no_gradient(self, reentrant, lora):
+        plain = small(device=self.device)
+        model = fused(with_lora(plain, lora_dropout=0.3) if lora else plain, store_frozen=lora)
+        ids, results, sizes = tokens(self.device), [], []
+        for _ in range(2):
+            torch.manual_seed(0)
+            results.append(loss_and_grads(model, ids)[1])
+            saved = saved_tensors(lambda: model(ids, labels=ids), model.parameters())
+            sizes.append(sum(tensor.bytes for tensor in saved))
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            model.enable_input_require_grads()
+        assert worst(*results) < (1e-6 if self.device == "cpu" else 0.05)
+        assert sizes[1] < 0.7 * sizes[0]
+
+    @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+    @pytest.mark.parametrize("place", ["input", "weight", "norm", "gradient"])
+    def test_an_overflow_is_not_hidden(self, place, bad):
+        model = fused(small(device=self.device), keep_head=False)
+        layer, x = model.model.layers[0], torch.randn(2, 16, 96, device=self.device)
+        spoiled = {"weight": layer.mlp.up_proj.weight, "norm": layer.input_layernorm.weight}
+        grad = torch.ones_like(x)
+        (spoiled | {"input": x, "gradient": grad})[place].data.view(-1)[5] = bad
+        out = model.model(inputs_embeds=x).last_hidden_state
+        out.backward(grad)
+        assert out.isfinite().all() == (place == "gradient")
+        assert not layer.mlp.down_proj.weight.grad.isfinite().all()
+
+    def test_a_sudden_outlier_is_not_clipped(self):
+        plain, ids = small(device=self.device), tokens(self.device)
+        model = fused(plain)
+        loss_and_grads(model, ids)
+        for each in model, plain:
+            each.model.layers[0].mlp.up_proj.weight.data[7] *= 3000
+        with torch.no_grad():
+            got, expected = (
+                m(ids, output_hidden_states=True).hidden_states[1] for m in (model, plain)
+            )
+        assert expected.abs().max() > 30 and relative_error(got, expected) < 0.12
+
+    @pytest.mark.parametrize("store_frozen", [False, True])
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {},
+            {"target_modules": ["q_proj", "v_proj"]},
+            {"use_rslora": True, "rank_pattern": {"up_proj": 4}},
+        ],
+        ids=["all", "q and v", "mixed ranks"],
+    )
+    def test_lora_follows_peft(self, settings, store_frozen):
+        plain = with_lora(small("qwen2", self.device), **settings)
+        model, ids = fused(plain, store_frozen=store_frozen), tokens(self.device)
+        assert_follows(model, plain, ids)
+        assert all(w.grad is None for w in model.parameters() if not w.requires_grad)
+        assert {w.dtype for w in model.parameters() if w.requires_grad} == {torch.float32}
+        with torch.no_grad(), model.disable_adapter(), plain.disable_adapter():
+            assert relative_error(model(ids).logits, plain(ids).logits) < 0.12
+
+    def test_stored_weights_take_one_byte_and_change_no_result(self):
+        plain, ids = with_lora(small(device=self.device)), tokens(self.device)
+        cast, stored = fused(plain), fused(plain, store_frozen=True)
+        sizes = {w.element_size() for n, w in stored.named_parameters() if "base_layer" in n}
+        assert sizes == {1}
+        (loss, grads), (exact, expected) = (loss_and_grads(m, ids) for m in (stored, cast))
+        assert loss == exact and worst(grads, expected) < (1e-6 if self.device == "cpu" else 0.05)
+
+    @pytest.mark.parametrize("store_frozen", [False, True])
+    def test_adapters_save_load_and_merge(self, store_frozen, tmp_path):
+        import peft
+
+        plain = with_lora(
+            small(device=self.device), target_modules=["q_proj", "down_proj"], lora_alpha=40
+        ).eval()
+        model, ids = fused(plain, store_frozen=store_frozen), tokens(self.device)
+        model.save_pretrained(tmp_path / "adapter")
+        loaded = peft.PeftModel.from_pretrained(small(device=self.device), tmp_path / "adapter")
+        with torch.no_grad():
+            expected = plain(ids).logits
+            torch.testing.assert_close(loaded(ids).logits, expected)
+            merged = model.merge_and_unload()
+            assert relative_error(merged(ids).logits, expected) < 0.15
+            merged.save_pretrained(tmp_path / "merged")
+            shipped = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(self.device)
+            assert relative_error(shipped(ids).logits, expected) < (0.1 if store_frozen else 1e-4)
+            assert relative_error(small(device=self.device)(ids).logits, expected) > 0.3
+
+    @pytest.mark.parametrize("lora", [False, True])
+    def test_trainer_learns_and_a_resumed_run_goes_on_as_it_would_have(self, lora, tmp_path):
+        rows = tokens(shape=(8, 24))
+        data = [{"input_ids": row, "labels": row, "unused": 0} for row in rows]
+
+        def run(**resume):
+            plain = small(device=self.device)
+            model = fused(with_lora(plain) if lora else plain, store_frozen=lora)
+            gpu = self.device == "cuda"
+            settings = hf.TrainingArguments(
+                tmp_path, max_steps=6, save_steps=3, logging_steps=1, learning_rate=5e-3,
+                per_device_train_batch_size=4, gradient_accumulation_steps=2,
+                use_cpu=not gpu, bf16=gpu, report_to=[], disable_tqdm=True,
+            )  # fmt: skip
+            trainer = hf.Trainer(model, settings, train_dataset=data, eval_dataset=data)
+            trainer.train(**resume)
+            losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+            return [*losses, trainer.evaluate()["eval_loss"]]
+
+        whole, resumed = run(), run(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+        plain = small(device=self.device)
+        first = loss_and_grads(with_lora(plain) if lora else plain, rows.to(self.device))[0]
+        assert whole[0] == pytest.approx(first, rel=3e-3) and whole[-1] < first - 0.3
+        assert resumed == pytest.approx(whole, rel=1e-6 if self.device == "cpu" else 5e-3)
+
+    def test_the_chunked_loss_is_exact_and_never_holds_all_logits(self, monkeypatch):
+        from helpers.engines.llama import ops_for
+
+        plain, ids = small("qwen2", self.device), tokens(self.device)
+        model = fused(plain, keep="model.layers")  # only the head is left to change
+        monkeypatch.setattr(ops_for(model.lm_head.engine, ids), "CHUNK", 32)
+        labels = ids.masked_fill(ids % 4 == 0, -100)
+        for inputs in {}, {"num_items_in_batch": 1000}, {"shift_labels": labels.flip(0)}:
+            (loss, grads), (exact, expected) = (
+                loss_and_grads(m, ids, labels=labels, **inputs) for m in (model, plain)
+            )
+            assert loss == pytest.approx(exact, rel=1e-5)
+            assert worst(grads, expected) < (1e-4 if self.device == "cpu" else 0.03)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            out = model(ids, labels=labels)
+            out.loss.backward()
+        shapes = [shape for event in profile.events() for shape in event.input_shapes]
+        assert [32, 272] in shapes and [111, 272] not in shapes and [3, 37, 272] not in shapes
+        assert out.logits is None and model(ids).logits.shape == (3, 37, 272)
+        evaluated = model.eval()(ids, labels=labels).logits.flatten(0, 1)
+        by_hand = F.cross_entropy(evaluated, F.pad(labels[:, 1:], (0, 1), value=-100).flatten())
+        assert out.loss.item() == pytest.approx(by_hand.item(), rel=1e-5)
+
+    def test_a_layer_saves_one_byte_for_each_value_outside_attention(self):
+        model = fused(small(device=self.device, intermediate_size=512).bfloat16())
+        x = torch.randn(1, 64, 96, device=self.device).bfloat16().requires_grad_()
+        rotary = model.model.rotary_emb(x, torch.arange(64, device=self.device)[None])
+        layer = model.model.layers[0]
+        saved = saved_tensors(
+            lambda: layer(x, position_embeddings=rotary), [*layer.parameters(), *rotary]
+        )
+        in_fp8 = sum(t.bytes for t in saved if t.dtype == torch.float8_e4m3fn)
+        assert in_fp8 == 64 * (2 * 96 + 2 * 512)
+        attention = 64 * 2 * (96 + 32 + 32 + 96)  # Q, K, V and the output
+        assert attention < sum(t.bytes for t in saved) - in_fp8 < 1.1 * attention
+
+    @pytest.mark.parametrize("lora", [False, True])
+    def test_it_can_be_copied_and_pickled(self, lora):
+        plain, ids = small(device=self.device), tokens(self.device)
+        model = fused(with_lora(plain) if lora else plain, store_frozen=lora, keep_head=False)
+        torch.save(model, file := io.BytesIO())
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        for other in copy.deepcopy(model), loaded:
+            assert loss_and_grads(other, ids)[0] == loss_and_grads(model, ids)[0]
+
+    def test_a_compiled_model_gives_the_same_loss(self):
+        model, ids = fused(small(device=self.device)), tokens(self.device)
+        with warnings.catch_warnings(action="ignore"):
+            compiled = loss_and_grads(torch.compile(model, backend="eager"), ids)[0]
+        assert compiled == loss_and_grads(model, ids)[0]
+
+    @pytest.mark.parametrize("index", [11, 28])
+    def test_real_outliers(self, index):
+        """SmolLM2's own weights and inputs, against the plain layer and against the twin."""
+        from smollm_layers import load_layer
+
+        plain, x, grad, rotary = load_layer(index, self.device)
+        peak = []
+        with plain.mlp.down_proj.register_forward_pre_hook(lambda _, a: peak.append(a[0].abs())):
+            plain(x, position_embeddings=rotary)
+        assert peak[0].max() > 10_000 * peak[0].median()
+
+        def results(layer):
+            leaf = x.clone().requires_grad_()
+            out = layer(leaf, position_embeddings=rotary)
+            out.backward(grad)
+            matrices = [weight.grad for weight in layer.parameters() if weight.dim() == 2]
+            return (out - x)[0].detach(), (leaf.grad - grad)[0, :-1], matrices
+
+        (out, d_x, d_weights), (exact, exact_x, exact_weights) = (
+            results(fused(plain)),
+            results(plain),
+        )
+        # Token by token, so that the one with the outlier does not drown the others.
+        assert ((out - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.12
+        assert ((d_x - exact_x).norm(dim=1) / exact_x.norm(dim=1)).median() < 0.15
+        assert max(map(relative_error, d_weights, exact_weights)) < 0.25
+        twin, twin_x, twin_weights = results(fused(plain, "fp8", "emulated"))
+        assert relative_error(out[1:], twin[1:]) < 0.02 and relative_error(d_x, twin_x) < 0.06
+        assert max(map(relative_error, d_weights, twin_weights)) < 0.08
