@@ -207,7 +207,8 @@ def translate(values: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 def accepting(function: Callable[..., Any], names: dict[str, str]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **(translate(kwargs, names) if kwargs else kwargs))
+        current = names.keys().isdisjoint(kwargs)
+        return function(*args, **(kwargs if current else translate(kwargs, names)))
 
     return call
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import warnings
 from contextlib import nullcontext
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from run_checks import LOOPBACK, ROOT, output_of, torchrun
 
 import helpers
 from helpers.analysis.measure import relative_error, saved_tensors
@@ -71,7 +73,7 @@ def loss_and_grads(model, ids, **inputs):
 
 
 def worst(grads, expected):
-    assert grads.keys() == expected.keys()
+    assert grads.keys() == expected.keys() and not any(g.is_sparse for g in grads.values())
     # A key's bias moves all of a query's scores nearly alike, so its gradient is mostly noise.
     return max(relative_error(grads[n], expected[n]) for n in grads if "k_proj.bias" not in n)
 
@@ -375,3 +377,16 @@ class FusedChecks:
         twin, twin_x, twin_weights = results(fused(plain, "fp8", "emulated"))
         assert relative_error(out[1:], twin[1:]) < 0.02 and relative_error(d_x, twin_x) < 0.06
         assert max(map(relative_error, d_weights, twin_weights)) < 0.08
+
+    def test_ddp_and_fsdp2(self, tmp_path):
+        """Two ranks on a CPU, and one on a GPU."""
+        from llama_ranks import CASES
+
+        script, gpu = ROOT / "tests" / "llama_ranks.py", self.device == "cuda"
+        settings = LOOPBACK | {"FP8_COURSE_DEVICE": self.device}
+        output_of(*torchrun(1 if gpu else 2), script, tmp_path / "found.json", **settings)
+        found = json.loads((tmp_path / "found.json").read_text())
+        assert max(found[case] for case in CASES) < 0.05, found
+        assert "Convert it, then shard it" in found["again"]
+        assert "shard whole layers" in found["parts"]
+        assert "convert before fully_shard" in found["late"]

@@ -22,7 +22,7 @@ KERNEL_KINDS = {
     "optimizer": "adam|multi_tensor|lerp",
     "norm": r"\bln_|norm|gammabeta",
     "GELU": "gelu|swiglu|tanh|cast_transpose_fus",
-    "FP8 cast, transpose": "cast_(t|fp8|stacked)|quantiz|transpose_|update_scales|^measure",
+    "FP8 cast, transpose": "cast_(t|fp8|stacked|on)|quantiz|transpose_|update_scales|^measure",
     "other": "",
 }
 

@@ -6,13 +6,15 @@ A table stands between `<!-- recorded: NAME -->` and `<!-- end -->`. A test fail
 import argparse
 import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from helpers import recorded
-from helpers.benchmark.cases import BASELINE, CASES
+from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES
 from helpers.errors import SettingError
+from helpers.experiments.llama_convergence import gaps_to_baseline
 
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -33,40 +35,43 @@ def benchmark() -> dict[tuple[str, str], dict[str, Any]]:
     return {(row["case"], row["size"]): row for row in recorded.load("benchmark")["rows"]}
 
 
-def by_case(cell: Callable[[Any], str], cases: Iterable[str] = CASES) -> str:
+def by_case(
+    cell: Callable[[Any], str], cases: Iterable[str] = CASES, sizes: Collection[str] = SIZES
+) -> str:
     rows = benchmark()
 
     def text(case: str, size: str) -> str:
-        row = rows.get((case, size), {"status": "not run"})
+        row = rows.get((case, size), {"status": "–"})
         return cell(row) if row["status"] == "ok" else row["status"]
 
-    return table(["Case", *SIZES], ([f"`{c}`", *(text(c, s) for s in SIZES)] for c in cases))
+    return table(["Case", *sizes], ([f"`{c}`", *(text(c, s) for s in sizes)] for c in cases))
 
 
-def headline() -> str:
-    cases = "fp8-te", "fp8-fused", "fp8-fused-lean"
-    return by_case(lambda r: f"{r['speedup']:.2f}×, {signed(r['memory_change'])}", cases)
+def headline(sizes: Collection[str] = SIZES) -> str:
+    cases = "fp8-te", "fp8-torchao", "fp8-fused", "fp8-fused-lean"
+    return by_case(lambda r: f"{r['speedup']:.2f}×, {signed(r['memory_change'])}", cases, sizes)
 
 
-def speed() -> str:
+def speed(*where: Any) -> str:
     def cell(row: dict[str, Any]) -> str:
         spread = f"{row['step_ms_min']:.1f}–{row['step_ms_max']:.1f}"
         return f"{row['step_ms']:.1f} ({spread}) **{row['speedup']:.2f}×**"
 
-    return by_case(cell)
+    return by_case(cell, *where)
 
 
-def memory() -> str:
+def memory(*where: Any) -> str:
     return by_case(
-        lambda r: f"{r['peak_mib']:.0f} ({r['reserved_mib']:.0f}) **{signed(r['memory_change'])}**"
+        lambda r: f"{r['peak_mib']:.0f} ({r['reserved_mib']:.0f}) **{signed(r['memory_change'])}**",
+        *where,
     )
 
 
-def profile() -> str:
+def profile(sizes: Iterable[str] = SIZES[1:]) -> str:
     rows = benchmark()
-    kinds = {(c, s): rows[c, s]["profile_ms"] for s in SIZES[1:] for c in (BASELINE, "fp8-fused")}
+    kinds = {(c, s): rows[c, s]["profile_ms"] for s in sizes for c in (BASELINE, "fp8-fused")}
     lines = ([s, f"`{c}`", *(f"{ms:.1f}" for ms in k.values())] for (c, s), k in kinds.items())
-    return table(["Size", "Case", *kinds[BASELINE, "wide"]], lines)
+    return table(["Size", "Case", *next(iter(kinds.values()))], lines)
 
 
 def val_curves(name: str) -> dict[str, list[list[float]]]:
@@ -120,8 +125,21 @@ def loss() -> str:
     return by_case(lambda row: f"{row['loss']:.2f}")
 
 
+def llama_gaps() -> str:
+    def line(row: Any) -> list[str]:
+        seeds = ", ".join(signed(gap, 2) for gap in row.seeds)
+        mean = f"**{signed(row.gap, 2)}** ± {row.margin:.2%}"
+        return [row.experiment, f"{row.plain:.3f}", f"`{row.keep_head!r}`", seeds, mean]
+
+    frame = gaps_to_baseline(*map(recorded.load, ["fine_tuning", "llama_convergence"]))
+    heading = ["Experiment", "Plain loss", "`keep_head`", "Gap, by seed", "Mean, 95% interval"]
+    return table(heading, map(line, frame.itertuples()))
+
+
 MAKERS = headline, hardware, speed, memory, loss, profile, convergence, fp4, launch
-TABLES = {make.__name__: make for make in MAKERS}
+TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in (*MAKERS, llama_gaps)}
+TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_CASES, LLAMA_SIZES) for f in (speed, memory)}
+TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_SIZES) for f in (headline, profile)}
 
 
 def refreshed(page: str) -> str:
@@ -135,6 +153,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from helpers import plots
     from helpers.plots import benchmark as figures
+    from helpers.plots import llama
 
     if not all(Path(page).is_file() for page in PAGES):
         raise SettingError("The README and docs/ are not here. Run this in the course's folder.")
@@ -142,4 +161,5 @@ def main(args: argparse.Namespace) -> int:
         path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
     plots.use_style()
     figures.headline(recorded.load("benchmark")).savefig("docs/headline.png", dpi=130)
+    llama.headline(recorded.load("benchmark")).savefig("docs/llama.png", dpi=130)
     return 0

@@ -14,7 +14,7 @@ from helpers.conversion.linears import Converted
 from helpers.conversion.mixins import Mixin, own_class
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.layer import fused_layer
-from helpers.engines.llama.lora import base_of, is_lora
+from helpers.engines.llama.lora import base_of
 from helpers.engines.llama.loss import Head, HeadLoss
 from helpers.errors import SettingError
 
@@ -28,17 +28,22 @@ def skipped_code(layer: Any) -> str:
     """Any code that the fused layer would skip, since it calls none of its parts."""
     for parent in layer, layer.self_attn, layer.mlp:
         for name, part in parent._modules.items():
-            if is_lora(part) and (part.lora_variant or any(part.lora_bias.values())):
+            base = base_of(part)
+            if base is not part and (part.lora_variant or any(part.lora_bias.values())):
                 return f"{name} has a variant of LoRA, such as DoRA"
-            if name.endswith("_proj") and own_class(base_of(part)) is not nn.Linear:
+            if name.endswith("_proj") and own_class(base) is not nn.Linear:
                 return f"{name} is no plain nn.Linear, and no LoRA around one"
-            for module in {part, base_of(part)}:
-                hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-                # transformers leaves a hook of its own behind, for `output_attentions`.
-                hooks = [h for h in hooks if getattr(h, "__name__", "") != "output_capturing_hook"]
-                if hooks or module._backward_hooks or "forward" in vars(module):
-                    return f"{name} has a hook, or a forward of its own"
+            if is_hooked(part) or (base is not part and is_hooked(base)):
+                return f"{name} has a hook, or a forward of its own"
     return ""
+
+
+def is_hooked(module: nn.Module) -> bool:
+    for hook in module._forward_hooks.values():
+        # transformers leaves this one behind, and only `output_attentions` needs it.
+        if getattr(hook, "__name__", "") != "output_capturing_hook":
+            return True
+    return bool(module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module))
 
 
 class FusedLayer(Mixin):
@@ -142,9 +147,14 @@ class ChunkedLoss(Mixin):
         if (targets := inputs.get("shift_labels")) is None:  # each position predicts the next
             targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
         targets = targets.long().masked_fill(targets == ignored, -100)
-        with ExitStack() as hooks:
+        with ExitStack() as undo:
             for head in heads:
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: (*x, targets)))
+                undo.enter_context(head.register_forward_pre_hook(lambda _, x: (*x, targets)))
+            embedding = self.get_input_embeddings()
+            if type(embedding) is nn.Embedding and embedding.weight is heads[-1].weight:
+                # Autograd then adds a few rows to the head's gradient, and not a second whole one.
+                undo.callback(setattr, embedding, "sparse", embedding.sparse)
+                embedding.sparse = True
             out = forward(self, **inputs)
 
         total = out[0]  # where the logits would be

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from helpers.conversion.mixins import Mixin, mix_in, restore
 from helpers.engines.llama.lora import base_of, is_lora
-from helpers.engines.llama.projection import ROWS, full_weight
+from helpers.engines.llama.projection import full_weight
 
 
 class StoredLinear(Mixin):
@@ -51,7 +51,7 @@ def store(modules: list[Any], ops: Any) -> None:
     for linear in linears:  # if it is stored already, storing it again changes nothing
         restore(linear)
     with torch.cuda.device_of(linears[0].weight):
-        stacked = ops.cast([linear.weight.detach() for linear in linears], "e4m3", ROWS).rows
+        stacked = ops.cast_weights([linear.weight.detach() for linear in linears])
     codes = stacked.data.to(torch.float8_e4m3fn).view(torch.uint8)
     scale = stacked.inverse_scale.item()
     for linear, part in zip(linears, codes.split([n.out_features for n in linears]), strict=True):

@@ -9,15 +9,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from helpers.benchmark.cases import LlamaSize
+from helpers.analysis.validation import half_interval
+from helpers.benchmark.cases import HEADS, LLAMA_CASES, LlamaSize
 from helpers.benchmark.llama import random_llama
 from helpers.conversion.converter import convert
 from helpers.errors import one_of
 from helpers.experiments.convergence import SEEDS
 from helpers.experiments.fine_tuning import held_out_loss, train_on
+from helpers.recorded import Result
 
 SIZE = LlamaSize("small Llama", 512, 1536, 6, 8, 4, 24, 512, vocabulary=8192, tied=True)
 STEPS, LR, HELD_OUT = 600, 1e-3, 512  # the last in sequences
@@ -54,3 +57,24 @@ def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
             loss = held_out_loss(model, text[:HELD_OUT])
             rows.append({"case": case, "seed": seed, "loss": loss, "losses": losses[19::20]})
     return {"size": asdict(SIZE), "steps": STEPS, "sequences": len(text), "rows": rows}
+
+
+def gaps_to_baseline(fine_tuning: Result, from_scratch: Result) -> pd.DataFrame:
+    """By how much each FP8 run's held-out loss exceeds that of the plain run with its seed."""
+    rows = []
+    for title, result, start, plain, score in [
+        ("SmolLM2, full fine-tune, scored without FP8", fine_tuning, "full ", "fp32", "undone"),
+        ("SmolLM2, LoRA on stored weights, scored in FP8", fine_tuning, "lora ", "fp32", "loss"),
+        ("A small Llama from scratch, scored in FP8", from_scratch, "", "bf16", "loss"),
+    ]:
+        losses = pd.DataFrame(result["rows"]).pivot(index="seed", columns="case", values=score)
+        for case in "fp8-fused-bf16-head", "fp8-fused", "fp8-fused-fp8-head":
+            if start + case in losses:
+                gaps = list(losses[start + case] / losses[start + plain] - 1)
+                row: dict[str, Any] = {
+                    "experiment": title,
+                    "keep_head": HEADS[LLAMA_CASES[case].head],
+                }
+                row |= {"plain": losses[start + plain].mean(), "seeds": gaps}
+                rows.append(row | {"gap": sum(gaps) / len(gaps), "margin": half_interval(gaps)})
+    return pd.DataFrame(rows)

@@ -28,30 +28,37 @@ def by_size_and_case(benchmark: Result) -> pd.DataFrame:
 
 
 def headline(benchmark: Result) -> Figure:
-    rows = by_size_and_case(benchmark)
+    widths = by_size_and_case(benchmark).width
+    labels = {size: f"{size}\nwidth {widths[size, BASELINE]}" for size in SIZES}
+    return memory_and_speed(benchmark, labels, BARS, "A whole GPT training step")
+
+
+def memory_and_speed(benchmark: Result, sizes: Mapping[str, str], cases: Any, title: str) -> Figure:
+    """A group of bars for each size. A case that a size does not have leaves a gap."""
+    rows, gap = by_size_and_case(benchmark), 0.87 / len(cases)
     figure, (memory, speed) = plt.subplots(1, 2, figsize=(10, 3.8))
-    for place, (case, (label, style)) in enumerate(BARS.items()):
-        chosen = rows.loc[[(size, case) for size in SIZES]]
-        x, other = np.arange(len(SIZES)) + 0.29 * (place - 1), case != BASELINE
-        bars = memory.bar(x, chosen.peak_mib / 1024, 0.27, label=label, **style)
-        changes = [f"{v:+.0%}".replace("-", "−") if other else "" for v in chosen.memory_change]
-        memory.bar_label(bars, changes, fontsize=8, padding=2)
-        bars = speed.bar(x, chosen.speedup, 0.27, **style)
-        speed.bar_label(bars, [f"{v:.2f}×" * other for v in chosen.speedup], fontsize=8, padding=2)
+    text: dict[str, Any] = {"fontsize": 8, "padding": 2, "rotation": 90 * (len(cases) > 3)}
+    for place, (case, (label, style)) in enumerate(cases.items()):
+        chosen = rows.reindex([(size, case) for size in sizes])
+        x, other = np.arange(len(sizes)) + gap * (place - (len(cases) - 1) / 2), case != BASELINE
+        bars = memory.bar(x, chosen.peak_mib / 1024, 0.93 * gap, label=label, **style)
+        changes = [f"{v:+.0%}".replace("-", "−") * other for v in chosen.memory_change]
+        memory.bar_label(bars, changes, **text)
+        bars = speed.bar(x, chosen.speedup, 0.93 * gap, **style)
+        speed.bar_label(bars, [f"{v:.2f}×" * other for v in chosen.speedup], **text)
     for axes in memory, speed:
-        names = [f"{size}\nwidth {rows.width[size, BASELINE]}" for size in SIZES]
-        axes.set_xticks(range(len(SIZES)), names)
-        axes.margins(y=0.08)
+        axes.set_xticks(range(len(sizes)), list(sizes.values()))
+        axes.margins(y=0.16 if text["rotation"] else 0.08)
     memory.set(title="Peak memory (lower is better)", ylabel="GiB allocated")
     speed.set(title="Speed (higher is better)", ylabel="steps per second ÷ baseline's")
-    figure.legend(loc="outside lower center", ncols=3)
-    figure.suptitle(f"A whole GPT training step, {benchmark.label}")
+    figure.legend(loc="outside lower center", ncols=len(cases))
+    figure.suptitle(f"{title}, {benchmark.label}")
     return figure
 
 
 def stacked(bars: Mapping[str, Mapping[str, float]], unit: str, title: str) -> None:
     """One horizontal bar per key, divided into its parts, with its total at the end."""
-    frame = pd.DataFrame(bars).T
+    frame = pd.DataFrame(bars).T.fillna(0)
     frame = frame.loc[:, frame.any()]
     _, axes = plt.subplots(figsize=(8.5, 1.5 + 0.5 * len(frame)))
     left, widest = np.zeros(len(frame)), frame.sum(axis=1).max()

@@ -105,22 +105,24 @@ def load(data: Data | None = None) -> Pretrained:
     if not isinstance(data, Data | None):
         raise SettingError(f"data is a {type(data).__name__}. Pass helpers.load_text(path).")
     data = data or course_text()
-    if os.environ.get("FP8_COURSE_PROFILE") == "quick":
-        why = "FP8_COURSE_PROFILE is quick"
-    else:
+    instead = f"The course's own GPT stands in, trained for {STAND_IN_STEPS} steps."
+    found = fetch("GPT-2", partial(gpt2, data), f"{instead} Its outliers are far milder.")
+    return found or stand_in(data)
+
+
+def fetch(name: str, download: Callable[[], Any], instead: str) -> Any:
+    """What `download` returns. Or None, after saying why, and what is used instead."""
+    why = "FP8_COURSE_PROFILE is quick"
+    if os.environ.get("FP8_COURSE_PROFILE") != "quick":
         try:
-            return gpt2(data)
+            return download()
         except UnavailableError:
             raise
         except Exception as error:  # the hub, its HTTP client and a torn file each have their own
             why = f"the download failed with {type(error).__name__}; check the network and the disk"
             why = "it is not cached, and FP8_COURSE_OFFLINE is set" if offline() else why
-    print(
-        f"GPT-2 was not loaded ({why}).\n"
-        f"The course's own GPT stands in, trained for {STAND_IN_STEPS} steps. "
-        "Its outliers are far milder."
-    )
-    return stand_in(data)
+    print(f"{name} was not loaded ({why}).\n{instead}")
+    return None
 
 
 def gpt2(data: Data) -> Pretrained:

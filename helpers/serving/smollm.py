@@ -6,10 +6,24 @@ import torch
 from torch import Tensor
 
 from helpers.data.corpus import offline
-from helpers.serving.pretrained import cached_folder, quiet_transformers
+from helpers.serving.pretrained import cached_folder, fetch, quiet_transformers
 
 NAME = "SmolLM2-135M-Instruct"
 REPOSITORY = f"HuggingFaceTB/{NAME}"
+
+
+def load() -> tuple[Any, Any, str]:
+    """SmolLM2, its tokenizer and its name. Where it cannot be had, this says so."""
+    instead = "A tiny untrained Llama stands in. It has no outliers, and its answers are noise."
+    if found := fetch(NAME, download, instead):
+        return *found, NAME
+    with quiet_transformers() as transformers:
+        tokenizer = transformers.ByT5Tokenizer()  # a token is a byte, so it needs no files
+        special = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+        shape = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4}
+        heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=len(tokenizer), **shape | heads | special)
+        return transformers.LlamaForCausalLM(config).eval(), tokenizer, "the stand-in Llama"
 
 
 def download() -> tuple[Any, Any]:

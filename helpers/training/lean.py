@@ -197,7 +197,7 @@ def _guard_clipping() -> None:
         _refuse_clipping(parameters, max_norm), max_norm, *args, **kwargs
     )
     with suppress(ImportError):
-        from accelerate import Accelerator  # type: ignore
+        from accelerate import Accelerator
 
         method = Accelerator.clip_grad_norm_
         Accelerator.clip_grad_norm_ = lambda self, parameters, max_norm, *args, **kwargs: method(
@@ -244,7 +244,7 @@ def _adamw(
     )
     if rows.dtype == torch.bfloat16:
         # Stochastic rounding: add noise to the 16 bits that BF16 lacks, and then cut them off.
-        # A draw for each value would cost more than all the rest, so each row shifts the same draws.
+        # A draw for each value would cost more than the rest, so each row shifts the same draws.
         row = torch.arange(len(rows), device=rows.device, dtype=torch.int32)[:, None]
         shifted = (noise[: rows.shape[1]] + (row & 0x7FFF) * 40503) & 0xFFFF
         rows.copy_(((exact.view(torch.int32) + shifted) & -0x10000).view(torch.float32))
@@ -262,7 +262,7 @@ def _kernel(device: torch.device) -> Callable[..., None]:
 
 @functools.lru_cache(maxsize=16)
 def _as_tensors(settings: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """As a tensor, a new setting compiles nothing. The noise depends on the step alone."""
+    """As a tensor, a new setting compiles nothing. The noise depends on the step."""
     generator = torch.Generator(device).manual_seed(int(settings[0]))
     noise = torch.randint(2**16, (BLOCK,), generator=generator, device=device, dtype=torch.int32)
     return torch.tensor(settings, dtype=torch.float32).to(device, non_blocking=True), noise

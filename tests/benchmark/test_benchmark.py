@@ -9,6 +9,8 @@ import helpers
 from helpers import benchmark
 from helpers.__main__ import main
 from helpers.benchmark import runner
+from helpers.benchmark.cases import LLAMA_SIZES
+from helpers.benchmark.llama import random_llama
 from helpers.benchmark.worker import time_by_kind
 
 WORKER = """
@@ -104,3 +106,24 @@ def test_kernels_are_sorted_by_what_they_do():
 def test_sizes_are_named_by_their_shape():
     assert helpers.get_size("mini", dropout=0).name == "mini"
     assert helpers.get_size("mini", batch=2).name == "width 384, 6 layers, 2 x 256 tokens"
+
+
+def test_llama_sizes_get_their_own_cases_beside_the_gpt_s(bench, capsys):
+    assert bench("--sizes", "mini", "llama-8b-lora", "--cases", "fp32", "bf16-liger") == 0
+    rows = json.loads(bench.file.read_text())["rows"]
+    assert [(row["size"], row["case"]) for row in rows] == [
+        ("mini", "fp32"),
+        ("mini", "bf16-compiled"),
+        ("llama-8b-lora", "bf16-compiled"),
+        ("llama-8b-lora", "bf16-liger"),
+    ]
+    assert rows[3].keys() == rows[0].keys() and rows[3]["speedup"] == 1.25
+    assert bench("--sizes", "llama-1b", "--cases", "fp32") == 1
+    assert "fp8-torchao" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("llama-1b", 1_235_814_400), ("llama-8b", 8_030_261_248)]
+)
+def test_the_llamas_have_as_many_weights_as_the_published_ones(name, weights):
+    assert random_llama(LLAMA_SIZES[name], "meta").num_parameters() == weights

@@ -61,6 +61,12 @@ class TestOperations:
             forms = Forms(True, True, plain=count == 1)
             assert_same(ops.cast(parts[:count], fmt, forms), twin.cast(parts[:count], fmt, forms))
 
+    def test_a_weight_s_cast_never_depends_on_its_past(self, ops, height, width):
+        parts = [draw(rows, width) for rows in (height, 48)]
+        for factor in 1, 1, 1000, 1e-6, 1:
+            torch._foreach_mul_(parts, factor)
+            assert_same(ops.cast_weights(parts), twin.cast_weights(parts))
+
     def test_transpose(self, ops, height, width):
         codes = ops.cast_tokens(draw(16 * height, width)).data
         assert_same(ops.transpose(codes), twin.transpose(codes))

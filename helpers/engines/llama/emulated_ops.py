@@ -61,6 +61,10 @@ def cast(parts: list[Tensor], fmt: str, forms: Forms, scale: Tensor | None = Non
     )
 
 
+def cast_weights(parts: list[Tensor]) -> Fp8 | None:
+    return cast(parts, "e4m3", Forms(rows=True)).rows
+
+
 def transpose(codes: Tensor) -> Tensor:
     """The transpose of a matrix that is in E4M3 already."""
     return codes.T

@@ -21,6 +21,7 @@ STREAM = {"ROWS": 16, "COLUMNS": 512, "num_warps": 4}
 SWIGLU_BACKWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
 TOKENS = {"elements": 4096, "num_warps": 4}
 LOGITS = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
+LAST_SCALES: dict[tuple[int, torch.device], Tensor] = {}  # by a weight's address
 
 
 def by_tiles(kernel: Any, shape: dict[str, int], size: Any, *args: Any) -> None:
@@ -30,8 +31,10 @@ def by_tiles(kernel: Any, shape: dict[str, int], size: Any, *args: Any) -> None:
     launch(kernel, count, *args, height, width, rows, columns, num_warps=shape["num_warps"])
 
 
-def stacked(parts: list[Tensor]) -> tuple[tuple[int, int], tuple[Any, ...]]:
+def stacked(parts: list[Tensor]) -> tuple[Any, tuple[Any, ...]]:
     """The size of up to three matrices, each below the last, and how a kernel is given them."""
+    if len(parts) == 1:
+        return parts[0].shape, (parts[0].contiguous(), None, None, None, None)
     ends, absent = list(accumulate(part.shape[0] for part in parts)), [None] * (3 - len(parts))
     pointers = [part.contiguous() for part in parts] + absent
     return (ends[-1], parts[0].shape[1]), (*pointers, *ends[:-1], *absent)
@@ -79,6 +82,21 @@ def cast(parts: list[Tensor], fmt: str, forms: Forms, scale: Tensor | None = Non
         arguments = *source, None, *out, scale
         by_tiles(kernels.cast_stacked, CAST, size, *arguments, TRITON_DTYPES[dtype])
     return operand(rows, columns, source[0] if forms.plain else None, scale)
+
+
+def cast_weights(parts: list[Tensor]) -> Fp8:
+    """`cast` to E4M3, in one pass over the weights where it takes two.
+
+    A weight's scale seldom changes, so this guesses that it is the last one, and measures while it
+    casts. A second launch casts again if the guess was wrong, and otherwise ends at once.
+    """
+    (size, source), key = stacked(parts), (parts[0].data_ptr(), parts[0].device)
+    guess = LAST_SCALES.get(key, constant(1.0, key[1]))
+    out = Fp8(parts[0].new_empty(size, dtype=E4M3), parts[0].new_zeros((), dtype=torch.float32))
+    for again in False, True:
+        by_tiles(kernels.cast_on_a_guess, CAST, size, *source, *out, guess, again)
+    LAST_SCALES[key] = out.inverse_scale
+    return out
 
 
 def transpose(codes: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ An argument that is None removes its branch at compile time.
 import triton
 import triton.language as tl
 
-from helpers.engines.kernels import addresses, store_tile, tile
+from helpers.engines.kernels import addresses, store_tile, tile, to_fp8
 
 E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
 # The number of tokens changes from batch to batch, and must not cause a new compilation.
@@ -22,6 +22,13 @@ def power_of_two_scale(largest, DTYPE: tl.constexpr):
     bits = (largest.to(tl.int32, bitcast=True) + 0x1F_FFFF) & 0x7F80_0000
     power: tl.constexpr = 2.0**-8 if DTYPE == E4M3 else 2.0**-15
     return tl.maximum(bits.to(tl.float32, bitcast=True) * power, 2.0**-100)
+
+
+@triton.jit
+def raise_scale(scale, size, DTYPE: tl.constexpr):
+    """Positive floats sort as their bits do, and an integer maximum is a single atomic."""
+    needed = power_of_two_scale(tl.max(size), DTYPE).to(tl.int32, bitcast=True)
+    tl.atomic_max(scale.to(tl.pointer_type(tl.int32)), needed, sem="relaxed")
 
 
 @triton.jit
@@ -58,8 +65,23 @@ def measure(
     size = tl.abs(load_stacked(a, b, c, b_start, c_start, row, column, height, width))
     if token_scale is not None:
         size *= 512 * load_per_row(token_scale, row, height, 0.0)
-    needed = power_of_two_scale(tl.max(size), DTYPE).to(tl.int32, bitcast=True)
-    tl.atomic_max(scale.to(tl.pointer_type(tl.int32)), needed, sem="relaxed")
+    raise_scale(scale, size, DTYPE)
+
+
+@kernel
+def cast_on_a_guess(
+    a, b, c, b_start, c_start, out, scale, guess, AGAIN: tl.constexpr,
+    height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    if AGAIN:  # noqa: SIM102 (this test is made at compile time, and the next is not)
+        if tl.load(scale) == tl.load(guess):
+            return
+    row, column = tile(width, ROWS, COLUMNS)
+    value = load_stacked(a, b, c, b_start, c_start, row, column, height, width)
+    codes = to_fp8(value, scale if AGAIN else guess, E4M3)
+    store_plain(out, codes, row, column, height, width, width)
+    if not AGAIN:
+        raise_scale(scale, tl.abs(value), E4M3)
 
 
 @kernel

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from helpers.engines.fp8_tensors import Forms, Fp8, constant
 from helpers.engines.llama.lora import adapters_of, base_of, stacks
 
-ROWS, COLUMNS = Forms(rows=True), Forms(columns=True)
+COLUMNS = Forms(columns=True)
 
 
 def full_weight(linear: Any, device: Any = None) -> Tensor:
@@ -64,7 +64,7 @@ class Projection:
         if self.stored:
             weight = Fp8(stacked_codes(self.weights), self.scale)
         else:
-            weight = self.ops.cast(self.weights, "e4m3", ROWS).rows
+            weight = self.ops.cast_weights(self.weights)
             self.scale = weight.inverse_scale
         if residual is None:
             out = self.ops.matmul(x.rows, weight, dtype, fast_accum=True)
