@@ -73,7 +73,7 @@ def loss_and_grads(model, ids, **inputs):
 
 
 def worst(grads, expected):
-    assert grads.keys() == expected.keys() and not any(g.is_sparse for g in grads.values())
+    assert grads.keys() == expected.keys()
     # A key's bias moves all of a query's scores nearly alike, so its gradient is mostly noise.
     return max(relative_error(grads[n], expected[n]) for n in grads if "k_proj.bias" not in n)
 

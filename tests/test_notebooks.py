@@ -46,7 +46,7 @@ def nbval(notebook, folder):
 
 
 def test_the_course_is_here():
-    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(1, 11))
+    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(1, 12))
 
 
 @each_notebook

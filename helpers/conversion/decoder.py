@@ -147,14 +147,9 @@ class ChunkedLoss(Mixin):
         if (targets := inputs.get("shift_labels")) is None:  # each position predicts the next
             targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
         targets = targets.long().masked_fill(targets == ignored, -100)
-        with ExitStack() as undo:
+        with ExitStack() as hooks:
             for head in heads:
-                undo.enter_context(head.register_forward_pre_hook(lambda _, x: (*x, targets)))
-            embedding = self.get_input_embeddings()
-            if type(embedding) is nn.Embedding and embedding.weight is heads[-1].weight:
-                # Autograd then adds a few rows to the head's gradient, and not a second whole one.
-                undo.callback(setattr, embedding, "sparse", embedding.sparse)
-                embedding.sparse = True
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: (*x, targets)))
             out = forward(self, **inputs)
 
         total = out[0]  # where the logits would be

@@ -23,5 +23,7 @@ def launch(kernel: Any, programs: int, *args: Any, num_warps: int = 4) -> None:
             key.append(value)
     if variant := VARIANTS.get(tuple(key)):
         variant[programs, 1, 1](*values)
-    else:
-        VARIANTS[tuple(key)] = kernel[(programs,)](*args, num_warps=num_warps)
+        return
+    if len(VARIANTS) > 4096:  # every new length of batch adds some
+        VARIANTS.clear()
+    VARIANTS[tuple(key)] = kernel[(programs,)](*args, num_warps=num_warps)

@@ -4,11 +4,15 @@ The text is the Python source of the installed torch, which is long enough to be
 A vocabulary of thousands gives the head, which may be in FP8, a real softmax to learn.
 """
 
+import multiprocessing
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -45,18 +49,25 @@ def sequences() -> Tensor:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
+def train_one(ids: np.ndarray, case: str, seed: int) -> dict[str, Any]:
+    text = torch.from_numpy(ids).cuda().long()
+    torch.manual_seed(seed)
+    model = random_llama(SIZE)
+    if options := CASES[case]:
+        convert(model, "fp8", "fused", fuse=True, **options)
+    losses = train_on(model, text[HELD_OUT:], STEPS, SIZE.batch, LR, seed)
+    loss = held_out_loss(model, text[:HELD_OUT])
+    print(f"{case}, seed {seed}: loss {loss}", flush=True)
+    return {"case": case, "seed": seed, "loss": loss, "losses": losses[19::20]}
+
+
 def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
-    chosen, text, rows = [one_of("case", case, CASES) for case in cases], sequences().cuda(), []
-    for seed in SEEDS:
-        for case in chosen:
-            torch.manual_seed(seed)
-            model = random_llama(SIZE)
-            if options := CASES[case]:
-                convert(model, "fp8", "fused", fuse=True, **options)
-            losses = train_on(model, text[HELD_OUT:], STEPS, SIZE.batch, LR, seed)
-            loss = held_out_loss(model, text[:HELD_OUT])
-            rows.append({"case": case, "seed": seed, "loss": loss, "losses": losses[19::20]})
-    return {"size": asdict(SIZE), "steps": STEPS, "sequences": len(text), "rows": rows}
+    """Several runs share the GPU, since a model this small would leave it waiting for Python."""
+    runs = [(one_of("case", case, CASES), seed) for case in cases for seed in SEEDS]
+    ids = sequences().short().numpy()
+    with ProcessPoolExecutor(6, multiprocessing.get_context("spawn")) as pool:
+        rows = list(pool.map(partial(train_one, ids), *zip(*runs, strict=True)))
+    return {"size": asdict(SIZE), "steps": STEPS, "sequences": len(ids), "rows": rows}
 
 
 def gaps_to_baseline(fine_tuning: Result, from_scratch: Result) -> pd.DataFrame:

@@ -16,7 +16,7 @@ def load() -> tuple[Any, Any, str]:
     """SmolLM2, its tokenizer and its name. Where it cannot be had, this says so."""
     instead = "A tiny untrained Llama stands in. It has no outliers, and its answers are noise."
     if found := fetch(NAME, download, instead):
-        return *found, NAME
+        return found[0], found[1], NAME
     with quiet_transformers() as transformers:
         tokenizer = transformers.ByT5Tokenizer()  # a token is a byte, so it needs no files
         special = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
