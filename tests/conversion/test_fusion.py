@@ -24,6 +24,7 @@ import helpers
 from helpers.analysis.measure import relative_error
 from helpers.engines.fp8_tensors import Forms
 from helpers.engines.llama import emulated_ops, lora
+from helpers.engines.llama.loss import Head, HeadLoss
 from helpers.errors import CourseError, SettingError
 
 
@@ -278,3 +279,13 @@ def test_a_head_that_keeps_its_logits_rounds_only_its_gradients():
     (exact, expected), (loss, grads), (all_fp8, _) = results
     assert loss == exact != all_fp8
     assert 0.01 < relative_error(grads["lm_head.weight"], expected["lm_head.weight"]) < 0.08
+
+
+def test_what_the_head_s_rows_have_in_common_gets_no_gradient():
+    """Adding one vector to every row shifts all of a token's logits alike, and changes no loss."""
+    torch.manual_seed(0)
+    x, labels = torch.randn(512, 32, requires_grad=True), torch.randint(256, (512,))
+    weight = (0.3 * torch.randn(256, 32)).index_fill(1, torch.tensor(0), 4.0)
+    head = Head(emulated_ops, fp8_logits=False, fp8_grads=True)
+    HeadLoss.apply(x, weight, labels, head, True).backward()
+    assert x.grad[:, 0].abs().max() < 1e-4 < x.grad[:, 1].abs().mean()

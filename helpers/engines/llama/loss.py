@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from helpers.engines.fp8_tensors import Forms
+from helpers.engines.fp8_tensors import Forms, Fp8, constant
 
 
 @dataclass
@@ -34,11 +34,11 @@ class Head:
 
     def chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Any, Any]:
         """These tokens' summed loss, and its gradients."""
-        ops, (needs_x, needs_weight), weight = self.ops, self.needs, self.fp8
+        ops, (needs_x, needs_weight) = self.ops, self.needs
         forms = Forms(rows=self.fp8_logits, columns=self.fp8_grads and needs_weight)
         x8: Any = ops.cast([x], "e4m3", forms) if any(forms) else None
         if self.fp8_logits:
-            logits = ops.matmul(x8.rows, weight.rows, x.dtype, fast_accum=True)
+            logits = ops.matmul(x8.rows, self.fp8.rows, x.dtype, fast_accum=True)
         else:
             logits = x @ self.plain.T
         if not self.fp8_grads:
@@ -47,9 +47,20 @@ class Head:
             return loss, d_x, grad.plain.T @ x if needs_weight else None
         loss, grad = ops.cross_entropy(logits, labels, Forms(needs_x, needs_weight))
         del logits
-        # No fast accumulator here: it would drop the many tiny probabilities beside the label's.
-        d_x = ops.matmul(grad.rows, weight.columns, x.dtype) if needs_x else None
+        d_x = self.fp8_input_grad(grad.rows, labels, x.dtype) if needs_x else None
         return loss, d_x, ops.matmul(grad.columns, x8.columns, x.dtype) if needs_weight else None
+
+    def fp8_input_grad(self, grad: Fp8, labels: Tensor, dtype: torch.dtype) -> Tensor:
+        """A token's gradient sums to zero over the vocabulary, but once rounded it does not.
+
+        The excess is small, but it mostly has one sign, and the rows of a trained head have much
+        in common. So it would push every token the same way. We take it off the label's entry.
+        """
+        # No fast accumulator here: it would drop the many tiny probabilities beside the label's.
+        d_x = self.ops.matmul(grad, self.fp8.columns, dtype)
+        ones = Fp8(grad.data.new_ones((16, len(self.plain))), constant(1.0, d_x.device))
+        excess = self.ops.matmul(grad, ones, torch.float32)[:, :1]
+        return d_x.addcmul_(self.plain[labels.clamp(min=0)], excess, value=-1)
 
 
 class HeadLoss(torch.autograd.Function):
@@ -61,7 +72,9 @@ class HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         head.prepare(weight, x.dtype, [learning and need for need in ctx.needs_input_grad[:2]])
         total, d_x, d_weight = x.new_zeros((), dtype=torch.float32), [], None
-        for chunk in zip(x.split(head.ops.CHUNK), labels.split(head.ops.CHUNK), strict=True):
+        # A plain gradient overwrites the logits. One in FP8 needs as many bytes again.
+        tokens = head.ops.CHUNK // 2 if head.fp8_grads else head.ops.CHUNK
+        for chunk in zip(x.split(tokens), labels.split(tokens), strict=True):
             loss, d_rows, part = head.chunk(*chunk)
             total += loss
             d_x.append(d_rows)
