@@ -48,7 +48,7 @@ def convert(
     recipe: for FP8, "current" by default. It keeps no state, so there is no cold start.
     keep: modules to leave alone, with everything in them: names, or patterns such as "*.fc2".
     keep_head: leave the layer that is taken to be the output head. With `fuse`, "logits" keeps
-        only its logits out of FP8, which is nearly as fast as False and as accurate as True.
+        only its logits out of FP8, where they lose most, and converts its gradients' matmuls.
     fuse: in a Llama, Mistral, Qwen2 or Qwen3, fuse each decoder layer and save its activations in
         FP8. In training, a call with `labels` then returns the loss, and None for the logits.
     store_frozen: with `fuse`, hold frozen weights in FP8 only. This cannot be undone: converting

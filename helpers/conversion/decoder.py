@@ -1,6 +1,5 @@
 """What `convert(fuse=True)` mixes into a model from transformers: its layers, its head, itself."""
 
-import functools
 import inspect
 import warnings
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.conversion.linears import Converted
-from helpers.conversion.mixins import Mixin, own_class
+from helpers.conversion.mixins import Mixin, has_own_forward, own_class
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.layer import fused_layer
 from helpers.engines.llama.lora import base_of
@@ -33,7 +32,8 @@ def skipped_code(layer: Any) -> str:
                 return f"{name} has a variant of LoRA, such as DoRA"
             if name.endswith("_proj") and own_class(base) is not nn.Linear:
                 return f"{name} is no plain nn.Linear, and no LoRA around one"
-            if is_hooked(part) or (base is not part and is_hooked(base)):
+            inner = () if base is part else (base, *part.lora_A.values(), *part.lora_B.values())
+            if is_hooked(part) or any(map(is_hooked, inner)):
                 return f"{name} has a hook, or a forward of its own"
     return ""
 
@@ -43,13 +43,14 @@ def is_hooked(module: nn.Module) -> bool:
         # transformers leaves this one behind, and only `output_attentions` needs it.
         if getattr(hook, "__name__", "") != "output_capturing_hook":
             return True
-    return bool(module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module))
+    return bool(module._forward_pre_hooks or module._backward_hooks or has_own_forward(module))
 
 
 class FusedLayer(Mixin):
     attributes = ("engine", "attention_options")
     engine: str
     attention_options: dict[str, Any]
+    self_attn: Any
 
     @torch.compiler.disable
     def forward(
@@ -60,13 +61,14 @@ class FusedLayer(Mixin):
         position_embeddings: tuple[Tensor, Tensor],
         **options: Any,
     ) -> Tensor:
+        if options.get("output_attentions", self.self_attn.config.output_attentions):
+            raise SettingError("Fused layers return no attention weights. Convert without fuse.")
         if why := skipped_code(self):
             raise SettingError(
                 f"A layer has changed since it was fused: {why}. Convert the model again, and that "
-                "layer gets drop-in linears. With FSDP, shard whole layers, not their parts."
+                "layer gets drop-in linears. With FSDP, shard whole layers, not their parts. For "
+                "peft's adapter_names, convert without fuse."
             )
-        if options.get("output_attentions"):
-            raise SettingError("Fused layers return no attention weights. Convert without fuse.")
         x = hidden_states.to(compute_dtype(hidden_states))
         ops, options = ops_for(self.engine, x), options | self.attention_options
         with torch.cuda.device_of(x):
@@ -92,6 +94,11 @@ class ChunkedHead(Mixin):
                 f"The labels have shape {list(labels.shape)}, and the tokens "
                 f"{list(input.shape[:-1])}. Give a label for each token, or -100 to ignore it."
             )
+        if self.fp8_grads and len(self.weight) % 16:
+            raise SettingError(
+                f"The vocabulary now has {len(self.weight)} words, and FP8 needs a multiple of 16. "
+                "Resize it with pad_to_multiple_of=16, or convert the model again."
+            )
         dtype = compute_dtype(input)  # FP16 cannot hold a gradient that is summed over tokens
         x = input.flatten(0, -2).to(torch.float32 if dtype == torch.float16 else dtype)
         labels, ops = labels.to(x.device).flatten().contiguous(), ops_for(self.engine, x)
@@ -115,19 +122,27 @@ def head_layers(model: Any) -> list[nn.Module]:
     return [head]
 
 
+def reads_logits(head: nn.Module) -> bool:
+    """Whether a hook expects the head's logits, as a soft cap does. FSDP's take any output."""
+    return bool(head._forward_hooks) and not type(head).__name__.startswith("FSDP")
+
+
 class ChunkedLoss(Mixin):
     """A language model that, in training, hands the labels to its head and returns no logits."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         original = cls.original.forward
-        names = list(inspect.signature(original).parameters)[1:]
+        signature = inspect.signature(original)
+        names = list(signature.parameters)[1:]
 
-        @functools.wraps(original)  # Trainer and generate read its signature
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def chunked_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(self, ChunkedLoss):  # Accelerate holds on to this, even after an undo
+                return original(self, *args, **kwargs)
             return self.run(original, **dict(zip(names, args, strict=False)), **kwargs)
 
-        cls.forward = forward  # type: ignore[method-assign]
+        vars(chunked_forward)["__signature__"] = signature  # Trainer and generate read it
+        cls.forward = chunked_forward  # type: ignore[method-assign]
 
     @torch.compiler.disable
     def run(self, forward: Any, **inputs: Any) -> Any:
@@ -135,9 +150,10 @@ class ChunkedLoss(Mixin):
         if not self.training or inputs.get("labels") is None or not whole:
             return forward(self, **inputs)
         heads = head_layers(self)
-        if hasattr(self, "_loss_function") or not all(isinstance(h, ChunkedHead) for h in heads):
+        chunked = all(isinstance(head, ChunkedHead) and not reads_logits(head) for head in heads)
+        if hasattr(self, "_loss_function") or not chunked:
             warnings.warn(
-                "The head or the loss has been replaced, so the logits are held whole. "
+                "The head or the loss has changed, so the logits are held whole. "
                 "Convert the model again to silence this.",
                 stacklevel=1,
             )

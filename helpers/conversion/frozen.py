@@ -12,17 +12,25 @@ from helpers.engines.llama.projection import full_weight
 
 
 class StoredLinear(Mixin):
-    """Its weight holds E4M3 codes as plain bytes, which `.to(dtype)` and optimizers leave alone."""
+    """Its weight holds E4M3 codes as one row of plain bytes.
+
+    So `.to(dtype)` leaves them alone, and code that takes them for the matrix fails at once.
+    """
 
     attributes = ("weight_scale", "weight_dtype")
     weight: Tensor
     bias: Tensor | None
+    weight_dtype: torch.dtype
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, full_weight(self).to(input.dtype), self.bias)
 
     def before_restoring(self) -> None:
         self.weight.data = full_weight(self)
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
+        return super()._apply(fn, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -52,9 +60,9 @@ def store(modules: list[Any], ops: Any) -> None:
         restore(linear)
     with torch.cuda.device_of(linears[0].weight):
         stacked = ops.cast_weights([linear.weight.detach() for linear in linears])
-    codes = stacked.data.to(torch.float8_e4m3fn).view(torch.uint8)
+    codes = stacked.data.to(torch.float8_e4m3fn).view(torch.uint8).flatten()
     scale = stacked.inverse_scale.item()
-    for linear, part in zip(linears, codes.split([n.out_features for n in linears]), strict=True):
+    for linear, part in zip(linears, codes.split([n.weight.numel() for n in linears]), strict=True):
         mix_in(linear, StoredLinear, weight_scale=scale, weight_dtype=linear.weight.dtype)
         linear.weight.grad, linear.weight.data = None, part
     for module in filter(is_lora, modules):

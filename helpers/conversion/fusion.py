@@ -8,8 +8,14 @@ import torch
 from torch import nn
 
 from helpers.conversion import frozen
-from helpers.conversion.decoder import ChunkedLoss, FusedLayer, head_layers, skipped_code
-from helpers.conversion.mixins import mix_in, own_class
+from helpers.conversion.decoder import (
+    ChunkedLoss,
+    FusedLayer,
+    head_layers,
+    reads_logits,
+    skipped_code,
+)
+from helpers.conversion.mixins import has_own_forward, mix_in, own_class
 from helpers.conversion.selection import why_not_plain
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.lora import base_of
@@ -60,14 +66,17 @@ def why_not_own(module: nn.Module, role: str) -> str:
         sharded = type(module).__name__.startswith("FSDP")
         advice = "convert before fully_shard" if sharded else "only transformers' own is known"
         return f"its {role} is a {type(module).__name__}; {advice}"
-    return "it has a forward of its own, as device_map gives" if "forward" in vars(module) else ""
+    # Accelerate wraps the forward that it finds. If that was ours, ours still runs.
+    if has_own_forward(module) and getattr(module.forward, "__name__", "") != "chunked_forward":
+        return "it has a forward of its own; convert before device_map or Accelerate wraps it"
+    return ""
 
 
 def why_not_fused(layer: Any, reasons: dict[nn.Module, str]) -> str:
     for name, role in CLASSES.items():
         if why := why_not_own(layer.get_submodule(name), role):
             return why
-    if (activation := layer.self_attn.config.hidden_act) not in ("silu", "swish"):
+    if (activation := type(layer.mlp.act_fn).__name__) not in ("SiLU", "SiLUActivation"):
         return f"its activation is {activation}, not SiLU"
     if why := skipped_code(layer):
         return why
@@ -87,6 +96,8 @@ def why_not_chunked(model: Any) -> str:
     for head in head_layers(model):
         if own_class(head) is not nn.Linear or why_not_plain(head) or head.bias is not None:
             return "its head is no plain nn.Linear without a bias"
+        if reads_logits(head):
+            return "its head has a hook"
     return why_not_own(model, "ForCausalLM")
 
 

@@ -37,6 +37,12 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get("original", type(module))
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether something has replaced `forward` on this object. Putting it back does not count."""
+    forward = vars(module).get("forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
 def mix_in(module: Any, mixin: Any, **attributes: Any) -> None:
     """The attributes are no children or buffers: they stay out of the state_dict."""
     restore(module)
@@ -45,6 +51,8 @@ def mix_in(module: Any, mixin: Any, **attributes: Any) -> None:
 
 
 def restore(layer: Any) -> None:
+    if not has_own_forward(layer):
+        vars(layer).pop("forward", None)  # or it would outlast the class that it came from
     if isinstance(layer, Mixin):
         layer.before_restoring()
         for name in layer.attributes:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from helpers.conversion.linears import conv1d_class
-from helpers.conversion.mixins import Mixin
+from helpers.conversion.mixins import Mixin, has_own_forward
 from helpers.engines.emulated import EmulatedBlock
 from helpers.engines.plain import Block, Linear
 from helpers.errors import SettingError
@@ -109,7 +109,7 @@ def why_not_plain(layer: Any) -> str:
         return "it has a parametrization"
     kind = layer.original if isinstance(layer, Mixin) else type(layer)
     plain = (conv1d_class(layer) or nn.Linear).forward, Linear.forward
-    if "forward" in vars(layer) or kind.forward not in plain:
+    if has_own_forward(layer) or kind.forward not in plain:
         return "it has a forward of its own"
     if type(layer.weight) not in (nn.Parameter, torch.Tensor):
         return f"its weight is a {type(layer.weight).__name__}, not a plain tensor"

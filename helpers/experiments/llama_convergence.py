@@ -75,6 +75,7 @@ def gaps_to_baseline(fine_tuning: Result, from_scratch: Result) -> pd.DataFrame:
     rows = []
     for title, result, start, plain, score in [
         ("SmolLM2, full fine-tune, scored without FP8", fine_tuning, "full ", "fp32", "undone"),
+        ("SmolLM2, full fine-tune, scored in FP8", fine_tuning, "full ", "fp32", "loss"),
         ("SmolLM2, LoRA on stored weights, scored in FP8", fine_tuning, "lora ", "fp32", "loss"),
         ("A small Llama from scratch, scored in FP8", from_scratch, "", "bf16", "loss"),
     ]:

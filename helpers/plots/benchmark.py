@@ -34,7 +34,7 @@ def headline(benchmark: Result) -> Figure:
 
 
 def memory_and_speed(benchmark: Result, sizes: Mapping[str, str], cases: Any, title: str) -> Figure:
-    """A group of bars for each size. A case that a size does not have leaves a gap."""
+    """A group of bars for each size. Where a case has no result, the gap says why."""
     rows, gap = by_size_and_case(benchmark), 0.87 / len(cases)
     figure, (memory, speed) = plt.subplots(1, 2, figsize=(10, 3.8))
     text: dict[str, Any] = {"fontsize": 8, "padding": 2, "rotation": 90 * (len(cases) > 3)}
@@ -46,6 +46,9 @@ def memory_and_speed(benchmark: Result, sizes: Mapping[str, str], cases: Any, ti
         memory.bar_label(bars, changes, **text)
         bars = speed.bar(x, chosen.speedup, 0.93 * gap, **style)
         speed.bar_label(bars, [f"{v:.2f}×" * other for v in chosen.speedup], **text)
+        for at, status in zip(x, chosen.status.fillna("not run"), strict=True):
+            for axes in (memory, speed) if status != "ok" else ():
+                axes.text(at, 0, f" {status}", rotation=90, fontsize=7, ha="center", va="bottom")
     for axes in memory, speed:
         axes.set_xticks(range(len(sizes)), list(sizes.values()))
         axes.margins(y=0.16 if text["rotation"] else 0.08)

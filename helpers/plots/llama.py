@@ -14,10 +14,10 @@ from helpers.plots import COLORS, NEUTRALS, benchmark, table
 from helpers.recorded import Result
 
 SIZES = {
-    "llama-1b": "1B\n8 sequences",
-    "llama-1b-short": "1B\n2 sequences",
-    "llama-8b": "8B\n2 sequences",
-    "llama-8b-lora": "8B, LoRA\n2 sequences",
+    "llama-1b": "1B\n16k tokens",
+    "llama-1b-short": "1B\n4k tokens",
+    "llama-8b": "8B\n4k tokens",
+    "llama-8b-lora": "8B, LoRA\n4k tokens",
 }
 BARS = {
     BASELINE: benchmark.BARS[BASELINE],
@@ -74,7 +74,7 @@ def gaps(fine_tuning: Result, from_scratch: Result) -> None:
     frame = gaps_to_baseline(fine_tuning, from_scratch)
     groups = frame.groupby("experiment", sort=False)
     heights = [len(rows) + 0.4 for _, rows in groups]
-    figure, panels = plt.subplots(3, sharex=True, figsize=(8, 4.8), height_ratios=heights)
+    figure, panels = plt.subplots(len(groups), sharex=True, figsize=(8, 6), height_ratios=heights)
     for axes, (title, rows) in zip(panels, groups, strict=True):
         labels = [f"keep_head={value!r}".replace("'", '"') for value in rows.keep_head]
         axes.errorbar(rows.gap, labels, xerr=rows.margin, fmt="o", color=COLORS["fp8"], capsize=3)

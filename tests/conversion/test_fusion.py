@@ -152,6 +152,7 @@ def own_mlp(model):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
+        (lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.GELU()), {}, "GELU, not SiLU"),
         (own_mlp, {}, "its MLP is a Mine"),
         (
             lambda m: m.model.layers[0].mlp.register_forward_hook(lambda *_: None),
@@ -289,3 +290,61 @@ def test_what_the_head_s_rows_have_in_common_gets_no_gradient():
     head = Head(emulated_ops, fp8_logits=False, fp8_grads=True)
     HeadLoss.apply(x, weight, labels, head, True).backward()
     assert x.grad[:, 0].abs().max() < 1e-4 < x.grad[:, 1].abs().mean()
+
+
+def test_it_can_be_undone_and_redone_after_accelerate_has_wrapped_it():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)  # it is one for the process
+    try:
+        model, ids = Accelerator(cpu=True, mixed_precision="bf16").prepare(fused(small())), tokens()
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert model(ids, labels=ids).logits is None
+    helpers.convert(model, "fp32")
+    assert relative_error(model(ids, labels=ids).logits, small()(ids).logits) < 0.02
+    assert not helpers.convert(model, fuse=True)[1].unfused
+    assert model(ids, labels=ids).logits is None
+
+
+def test_a_forward_that_was_patched_and_put_back_is_no_obstacle():
+    plain, ids = small(), tokens()
+    model = copy.deepcopy(plain)
+    for precision, count in ("fp8", 2), ("fp32", 0):
+        for layer in model.model.layers:
+            layer.forward = layer.forward
+        assert len(helpers.convert(model, precision, fuse=True)[1].fused) == count
+        assert torch.equal(model(ids).logits, plain(ids).logits) == (count == 0)
+
+
+def test_a_hook_on_the_head_still_gets_the_logits():
+    plain, late, ids = small(), fused(small()), tokens()
+    for model in plain, late:
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.tanh())
+    model, report = helpers.convert(copy.deepcopy(plain), fuse=True)
+    assert "its head has a hook" in report.unfused["lm_head"]
+    assert_follows(model, plain, ids)
+    with pytest.warns(UserWarning, match="held whole"):
+        assert_follows(late, plain, ids)
+
+
+def test_stored_bytes_are_never_taken_for_weights():
+    model = fused(with_lora(small(), target_modules=["q_proj"]), store_frozen=True)
+    model.add_adapter("b", peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    model.set_adapter("b")
+    expected = model(tokens()).logits
+    with pytest.raises(RuntimeError, match="size"):
+        copy.deepcopy(model).merge_and_unload(safe_merge=True)
+    merged = helpers.convert(model, fuse=True, store_frozen=True)[0].merge_and_unload(
+        safe_merge=True
+    )
+    assert relative_error(merged(tokens()).logits, expected) < 0.2
+    assert {tensor.dtype for tensor in merged.bfloat16().state_dict().values()} == {torch.bfloat16}
+
+
+def test_a_vocabulary_that_is_resized_later_is_checked_again():
+    model = fused(small("qwen2"), keep_head="logits")
+    model.resize_token_embeddings(275, mean_resizing=False)
+    with pytest.raises(SettingError, match="pad_to_multiple_of=16"):
+        model(tokens(), labels=tokens())

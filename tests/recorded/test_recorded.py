@@ -1,9 +1,14 @@
+import copy
+
 import pytest
 
 import helpers
 from helpers import experiments, recorded
+from helpers.__main__ import main
 from helpers.errors import CourseError
-from helpers.experiments import convergence
+from helpers.experiments import convergence, fine_tuning
+from helpers.experiments.llama_convergence import gaps_to_baseline
+from helpers.serving import smollm
 
 
 @pytest.fixture
@@ -53,3 +58,34 @@ def test_paired_runs_give_rows_like_the_recorded_ones(monkeypatch):
     assert [(row["case"], row["seed"]) for row in result["rows"]] == [("fp8", s) for s in range(3)]
     for row in result["rows"]:
         assert row.keys() == stored["rows"][0].keys() and row["val_steps"] == [2, 4]
+
+
+def test_gaps_pair_each_run_with_the_plain_run_of_its_seed():
+    def result(prefixes, plain):
+        losses = {plain: [2.0, 4.0, 8.0], "fp8-fused": [2.02, 4.08, 8.24]}
+        rows = [
+            {"case": prefix + case, "seed": seed, "loss": loss, "undone": losses[plain][seed]}
+            for prefix in prefixes
+            for case in losses
+            for seed, loss in reversed(list(enumerate(losses[case])))
+        ]
+        return recorded.live({"rows": rows})
+
+    gaps = gaps_to_baseline(result(["full ", "lora "], "fp32"), result([""], "bf16"))
+    assert list(gaps.gap) == pytest.approx([0, 0.02, 0.02, 0.02])
+    assert gaps.margin[1] == pytest.approx(4.303 * 0.01 / 3**0.5, rel=1e-3)
+
+
+def test_the_emulated_experiment_runs_without_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8_COURSE_PROFILE", "quick")
+    stand_in = smollm.load()[:2]
+    monkeypatch.setattr(smollm, "download", lambda: copy.deepcopy(stand_in))
+    monkeypatch.setattr(fine_tuning, "shakespeare", lambda: helpers.reversal_task(400))
+    monkeypatch.setattr(fine_tuning, "STEPS", 2)
+    stored = recorded.load("fine_tuning")
+    monkeypatch.setenv("FP8_COURSE_RECORDED", str(tmp_path))
+    assert main(["record", "fine_tuning", "--cases", "lora fp8-fused"]) == 0
+    result = recorded.load("fine_tuning")
+    assert result.data.keys() == stored.data.keys()
+    assert [row.keys() for row in result["rows"]] == [stored["rows"][0].keys()] * 3
+    assert all(result["start"] > row["loss"] != row["undone"] for row in result["rows"])

@@ -58,8 +58,8 @@ class Head:
         """
         # No fast accumulator here: it would drop the many tiny probabilities beside the label's.
         d_x = self.ops.matmul(grad, self.fp8.columns, dtype)
-        ones = Fp8(grad.data.new_ones((16, len(self.plain))), constant(1.0, d_x.device))
-        excess = self.ops.matmul(grad, ones, torch.float32)[:, :1]
+        ones = self.fp8.columns.data.new_ones((16, len(self.plain)))  # FP8 matmuls need 16 rows
+        excess = self.ops.matmul(grad, Fp8(ones, constant(1.0, ones.device)), torch.float32)[:, :1]
         return d_x.addcmul_(self.plain[labels.clamp(min=0)], excess, value=-1)
 
 

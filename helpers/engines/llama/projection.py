@@ -16,16 +16,16 @@ def full_weight(linear: Any, device: Any = None) -> Tensor:
     if linear.weight.dtype != torch.uint8:
         return linear.weight
     values = linear.weight.view(torch.float8_e4m3fn).float() * linear.weight_scale
-    return values.to(linear.weight_dtype).to(device)
+    return values.view(linear.out_features, -1).to(linear.weight_dtype).to(device)
 
 
-def stacked_codes(parts: list[Tensor]) -> Tensor:
+def stacked_codes(parts: list[Tensor], height: int) -> Tensor:
     """Stored weights as one E4M3 matrix. They share one buffer until the model is moved."""
-    first, (height, width) = parts[0], (sum(part.shape[0] for part in parts), parts[0].shape[1])
-    shared = all(p.data_ptr() - p.storage_offset() == first.data_ptr() for p in parts)
-    shared = shared and first.untyped_storage().nbytes() == height * width
-    codes = first.as_strided((height, width), (width, 1)) if shared else torch.cat(parts)
-    return codes.view(torch.float8_e4m3fn)
+    first, count = parts[0], sum(part.numel() for part in parts)
+    shared = all(part.data_ptr() - part.storage_offset() == first.data_ptr() for part in parts)
+    whole = shared and first.untyped_storage().nbytes() == count
+    codes = first.as_strided((count,), (1,)) if whole else torch.cat(parts)
+    return codes.view(torch.float8_e4m3fn).view(height, -1)
 
 
 class Projection:
@@ -62,7 +62,7 @@ class Projection:
     def output(self, x: Any, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
         """X @ W.T. With a `residual` to add it to, X has a scale for each token."""
         if self.stored:
-            weight = Fp8(stacked_codes(self.weights), self.scale)
+            weight = Fp8(stacked_codes(self.weights, sum(self.heights)), self.scale)
         else:
             weight = self.ops.cast_weights(self.weights)
             self.scale = weight.inverse_scale
@@ -79,7 +79,8 @@ class Projection:
     def input_grad(self, grad: Any, dtype: torch.dtype) -> Tensor:
         """G @ W. Casting the weights again is cheap, and saves keeping a copy of every one."""
         if self.stored:
-            transposed = Fp8(self.ops.transpose(stacked_codes(self.weights)), self.scale)
+            codes = stacked_codes(self.weights, sum(self.heights))
+            transposed = Fp8(self.ops.transpose(codes), self.scale)
         else:
             transposed = self.ops.cast(self.weights, "e4m3", COLUMNS, self.scale).columns
         d_x = self.ops.matmul(grad.rows, transposed, dtype, fast_accum=True)
