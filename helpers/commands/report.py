@@ -39,6 +39,7 @@ def by_case(
     cell: Callable[[Any], str], cases: Iterable[str] = CASES, sizes: Collection[str] = SIZES
 ) -> str:
     rows = benchmark()
+    cases = [case for case in cases if any((case, size) in rows for size in sizes)]
 
     def text(case: str, size: str) -> str:
         row = rows.get((case, size), {"status": "–"})

@@ -67,7 +67,8 @@ def why_not_own(module: nn.Module, role: str) -> str:
         advice = "convert before fully_shard" if sharded else "only transformers' own is known"
         return f"its {role} is a {type(module).__name__}; {advice}"
     # Accelerate wraps the forward that it finds. If that was ours, ours still runs.
-    if has_own_forward(module) and getattr(module.forward, "__name__", "") != "chunked_forward":
+    wrapped = getattr(module, "_original_forward", None)
+    if has_own_forward(module) and getattr(wrapped, "__name__", "") != "chunked_forward":
         return "it has a forward of its own; convert before device_map or Accelerate wraps it"
     return ""
 

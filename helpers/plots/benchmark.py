@@ -35,9 +35,12 @@ def headline(benchmark: Result) -> Figure:
 
 def memory_and_speed(benchmark: Result, sizes: Mapping[str, str], cases: Any, title: str) -> Figure:
     """A group of bars for each size. Where a case has no result, the gap says why."""
-    rows, gap = by_size_and_case(benchmark), 0.87 / len(cases)
+    rows = by_size_and_case(benchmark)
+    cases = {c: bar for c, bar in cases.items() if any((s, c) in rows.index for s in sizes)}
+    gap = 0.87 / len(cases)
     figure, (memory, speed) = plt.subplots(1, 2, figsize=(10, 3.8))
-    text: dict[str, Any] = {"fontsize": 8, "padding": 2, "rotation": 90 * (len(cases) > 3)}
+    crowded = len(cases) * len(sizes) > 9
+    text: dict[str, Any] = {"fontsize": 8, "padding": 2, "rotation": 90 * crowded}
     for place, (case, (label, style)) in enumerate(cases.items()):
         chosen = rows.reindex([(size, case) for size in sizes])
         x, other = np.arange(len(sizes)) + gap * (place - (len(cases) - 1) / 2), case != BASELINE
@@ -51,7 +54,7 @@ def memory_and_speed(benchmark: Result, sizes: Mapping[str, str], cases: Any, ti
                 axes.text(at, 0, f" {status}", rotation=90, fontsize=7, ha="center", va="bottom")
     for axes in memory, speed:
         axes.set_xticks(range(len(sizes)), list(sizes.values()))
-        axes.margins(y=0.16 if text["rotation"] else 0.08)
+        axes.margins(y=0.16 if crowded else 0.08)
     memory.set(title="Peak memory (lower is better)", ylabel="GiB allocated")
     speed.set(title="Speed (higher is better)", ylabel="steps per second ÷ baseline's")
     figure.legend(loc="outside lower center", ncols=len(cases))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from helpers.benchmark.cases import BASELINE, LLAMA_SIZES
+from helpers.benchmark.cases import BASELINE, LLAMA_CASES, LLAMA_SIZES
 from helpers.experiments.llama_convergence import gaps_to_baseline
 from helpers.plots import COLORS, NEUTRALS, benchmark, table
 from helpers.recorded import Result
@@ -38,7 +38,7 @@ def every_case(result: Result) -> None:
             measured = row["status"] == "ok"
             text = f"{row['speedup']:.2f}×, {row['memory_change']:+.0%}" if measured else ""
             cells[row["size"]][row["case"]] = text.replace("-", "−") or row["status"]
-    frame = pd.DataFrame(cells).loc[LLAMA_SIZES["llama-8b"].cases]
+    frame = pd.DataFrame(cells).reindex(LLAMA_CASES).dropna(how="all")
     table(frame, f"Speed and change in peak memory against the baseline, {result.label}")
 
 
