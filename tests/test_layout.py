@@ -15,7 +15,7 @@ PACKAGE = ROOT / "helpers"
 ORDER = [
     *("_compat", "errors", "randomness", "sizes", "progress"),
     *("numerics", "engines", "hardware", "data", "model", "training", "conversion", "analysis"),
-    *("serving", "recorded", "assessment", "benchmark", "experiments", "plots", "lesson"),
+    *("serving", "recorded", "benchmark", "assessment", "experiments", "plots", "lesson"),
     *("commands", "__main__", "__init__"),
 ]
 FOLDERS = [name for name in ORDER if (PACKAGE / name).is_dir()]

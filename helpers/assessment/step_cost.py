@@ -12,8 +12,8 @@ from helpers import recorded
 from helpers.analysis.measure import saved_tensors, time_ms
 from helpers.analysis.memory import MIB
 from helpers.assessment.layer_errors import Call, on_each_call
+from helpers.benchmark.cases import LLAMA_SIZES
 from helpers.errors import UnavailableError
-from helpers.sizes import SIZES
 
 # Current scaling reads a tensor once more, for its amax: 6 bytes move per value, where the
 # recorded casts, which know their scale, move 4.4.
@@ -108,7 +108,7 @@ def layer_ms(call: Call, rows: float, matmuls: recorded.Result) -> tuple[float, 
 
 def benchmarked(case: str) -> list[dict[str, Any]]:
     """The recorded GPTs' steps in one case, narrowest first."""
-    rows = [row for row in recorded.load("benchmark")["rows"] if row["size"] in SIZES]
+    rows = [row for row in recorded.load("benchmark")["rows"] if row.get("size") not in LLAMA_SIZES]
     rows = [row for row in rows if row["case"] == case and row["status"] == "ok"]
     if not rows:
         raise UnavailableError(

@@ -33,6 +33,7 @@ def an_imagined_gpu(tmp_path, monkeypatch):
         {"case": "bf16-compiled", "step_ms": 3, "profile_ms": {"matmul": 2}, **shared},
         {"case": "bf16-eager", "step_ms": 0.4, **shared},
         {"case": "fp8-te-eager", "step_ms": 2, **shared},
+        {"case": "bf16-eager", "step_ms": 99, **shared, "size": "llama-1b", "width": 1},  # no GPT
     ]
     recorded.save({"rows": steps}, recorded.path_of("benchmark"))
 
