@@ -56,5 +56,11 @@ def read(path: Path, encoding: str | None) -> str:
     # Nearly any bytes are valid UTF-16, so it is a candidate only if the text opens with wide
     # characters. And no text is too odd to train on, so there is no limit on its "chaos".
     candidates = UNICODE if b"\0" in raw[:256] else UNICODE[:1]
-    match = from_bytes(raw, threshold=math.inf, cp_isolation=candidates).best()
-    return raw.decode(match.encoding if match else "utf_8")
+    matches = from_bytes(raw, threshold=math.inf, cp_isolation=candidates)
+    return max(map(str, matches), key=spacing) if matches else raw.decode()  # which raises
+
+
+def spacing(text: str) -> int:
+    """The library can rank a wrong reading first, but such a one has NULs, or has no spaces."""
+    start = text[: 2**16]
+    return sum(map(start.count, " \r\n")) - 10 * start.count("\0")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from helpers import load_text
@@ -50,21 +50,15 @@ def test_every_way_of_saving_a_text_gives_the_same_tokens(load, script):
 
 @given(
     st.text(st.characters(exclude_categories=["Cc", "Cs"]), max_size=60),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-32-le", "utf-32-be"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
+@example("\U000374ac", "utf-16-le", "\r")
+@example("ÑĴD^", "utf-16-be", "\n")
 @settings(max_examples=150)
 def test_any_line_survives(load, line, encoding, ending):
     text = f"a line: {line}\n" * 80
     assert load(text.replace("\n", ending).encode(encoding)).text == text
-
-
-@given(
-    st.lists(st.sampled_from(list(LINES.values())), min_size=1, max_size=4), st.sampled_from(WIDE)
-)
-def test_any_mixture_of_scripts_survives_without_a_mark(load, lines, encoding):
-    text = ("\n".join(lines) + "\n") * 50
-    assert load(text.encode(encoding)).text == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
@@ -139,6 +133,7 @@ BAD = {
     "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary: a gzip file"),
     "pdf": (b"%PDF-1.4\n" + ENGLISH.encode(), "binary: a PDF"),
     "stray NUL": (ENGLISH.encode() + b"\0a", "NUL.*line 51"),
+    "early NUL": (b"a\0" + ENGLISH.encode(), "NUL.*line 1"),
     "late NUL": (ENGLISH.encode() * 100 + b"\0", "NUL.*line 5001"),
     "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "middle of a character"),
     "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "middle of a character"),
