@@ -62,5 +62,4 @@ def read(path: Path, encoding: str | None) -> str:
 
 def spacing(text: str) -> int:
     """The library can rank a wrong reading first, but such a one has NULs, or has no spaces."""
-    start = text[: 2**16]
-    return sum(map(start.count, " \r\n")) - 10 * start.count("\0")
+    return sum(text.count(c, 0, 2**16) for c in " \r\n") - 10 * text.count("\0", 0, 2**16)

@@ -34,9 +34,7 @@ def fp8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, fast_accum: bool) -> Ca
 
 def tflops(name: str, a: Tensor, b: Tensor) -> float:
     a, b = a.to(DTYPES[name]), b.to(DTYPES[name])
-    matmul = (
-        fp8_matmul(a, b, torch.bfloat16, fast_accum=False) if name == "fp8" else lambda: a @ b.T
-    )
+    matmul = fp8_matmul(a, b, torch.bfloat16, False) if name == "fp8" else lambda: a @ b.T
 
     def burst() -> None:
         for _ in range(BURST):

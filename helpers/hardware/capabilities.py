@@ -13,6 +13,5 @@ def dotted(version: tuple[int, ...] | None) -> str:
 
 def too_old(capability: tuple[int, int] | None, needs: tuple[int, int]) -> str:
     """Why a device cannot have a feature, or an empty string."""
-    if capability is not None and capability >= needs:
-        return ""
-    return f"needs an NVIDIA GPU of compute capability {dotted(needs)} or more"
+    why = f"needs an NVIDIA GPU of compute capability {dotted(needs)} or more"
+    return "" if capability and capability >= needs else why
