@@ -12,7 +12,7 @@ from helpers.conversion.decoder import ChunkedFp8Head, ChunkedHead, head_layers
 from helpers.conversion.frozen import StoredLinear
 from helpers.conversion.fusion import Fusion
 from helpers.conversion.linears import Converted, switch
-from helpers.conversion.mixins import Mixin, mix_in, restore
+from helpers.conversion.mixins import Mixin, is_sharded, mix_in, restore
 from helpers.conversion.report import Layer, Report
 from helpers.conversion.selection import (
     is_linear,
@@ -101,7 +101,7 @@ def convert(
 def undo(model: nn.Module, fusion: Fusion) -> None:
     """Take any earlier conversion out, to make way for the next."""
     changed = [module for module in model.modules() if isinstance(module, Mixin)]
-    if any(type(module).__name__.startswith("FSDP") for module in changed):
+    if any(map(is_sharded, changed)):
         raise SettingError("A sharded model cannot be converted again. Convert it, then shard it.")
     stays_stored = {base_of(module) for group in fusion.stored for module in group}
     if any(isinstance(m, StoredLinear) and m not in stays_stored for m in changed):

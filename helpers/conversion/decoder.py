@@ -9,18 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.conversion.linears import Converted
-from helpers.conversion.mixins import Mixin, has_own_forward, own_class
+from helpers.conversion.linears import Converted, compute_dtype
+from helpers.conversion.mixins import Mixin, has_own_forward, is_sharded, own_class
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.layer import fused_layer
 from helpers.engines.llama.lora import base_of
 from helpers.engines.llama.loss import Head, HeadLoss
 from helpers.errors import SettingError
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    mixed = torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if mixed else x.dtype
 
 
 def skipped_code(layer: Any) -> str:
@@ -124,7 +119,7 @@ def head_layers(model: Any) -> list[nn.Module]:
 
 def reads_logits(head: nn.Module) -> bool:
     """Whether a hook expects the head's logits, as a soft cap does. FSDP's take any output."""
-    return bool(head._forward_hooks) and not type(head).__name__.startswith("FSDP")
+    return bool(head._forward_hooks) and not is_sharded(head)
 
 
 class ChunkedLoss(Mixin):

@@ -15,7 +15,7 @@ from helpers.conversion.decoder import (
     reads_logits,
     skipped_code,
 )
-from helpers.conversion.mixins import has_own_forward, mix_in, own_class
+from helpers.conversion.mixins import has_own_forward, is_sharded, mix_in, own_class
 from helpers.conversion.selection import why_not_plain
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.lora import base_of
@@ -63,7 +63,7 @@ def projections(layer: Any) -> list[list[nn.Module]]:
 
 def why_not_own(module: nn.Module, role: str) -> str:
     if not architecture_of(own_class(module), role):
-        sharded = type(module).__name__.startswith("FSDP")
+        sharded = is_sharded(module)
         advice = "convert before fully_shard" if sharded else "only transformers' own is known"
         return f"its {role} is a {type(module).__name__}; {advice}"
     # Accelerate wraps the forward that it finds. If that was ours, ours still runs.

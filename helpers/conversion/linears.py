@@ -31,6 +31,11 @@ def matrix(layer: Any) -> Tensor:
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
 
 
+def compute_dtype(x: Tensor) -> torch.dtype:
+    mixed = torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if mixed else x.dtype
+
+
 class SeededQuantizer(DelayedQuantizer):
     """Takes its first scale from the tensor: a scale of 1 would flush the first gradients."""
 
@@ -60,14 +65,13 @@ class Converted(Mixin):
     casts: nn.ModuleDict
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, device = matrix(self), input.device.type
+        weight = matrix(self)
         outputs, inputs = weight.shape
         if input.shape[-1:] != (inputs,) or input.is_nested:
             raise SettingError(f"{self} was given {list(input.shape)}. End it in {inputs} values.")
         if not input.numel() or input.is_meta:
             return F.linear(input, weight, self.bias)
-        mixed = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if mixed else input.dtype
+        dtype = compute_dtype(input)
         rows = input.reshape(-1, inputs)
         if self.engine != "emulated" and input.is_cuda:
             out = self.on_tensor_cores(rows, weight, dtype)

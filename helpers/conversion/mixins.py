@@ -37,6 +37,11 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get("original", type(module))
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """`fully_shard` puts a class of its own on top of the module's."""
+    return type(module).__name__.startswith("FSDP")
+
+
 def has_own_forward(module: nn.Module) -> bool:
     """Whether something has replaced `forward` on this object. Putting it back does not count."""
     forward = vars(module).get("forward")
