@@ -36,22 +36,12 @@ def eight_bit_adamw(
     groups: list[dict[str, Any]], lr: float, device: torch.device
 ) -> torch.optim.Optimizer:
     try:
-        from torchao.optim import AdamW8bit
+        from helpers.training.eight_bit import EightBitAdamW
     except ImportError as error:
         raise UnavailableError(
             f"The 8-bit optimizer needs torchao ({error}). Run: pip install torchao"
         ) from None
-    optimizer = AdamW8bit(groups, lr, BETAS)
-    # torchao keeps the rate and the step count on the CPU, where a graph would freeze them.
-    for group in optimizer.param_groups:
-        group["lr"] = torch.tensor(lr, device=device)
-        for weight in group["params"]:
-            optimizer.state[weight] = {
-                "step": torch.zeros((), device=device),
-                "exp_avg": optimizer._new_buffer(weight, True),
-                "exp_avg_sq": optimizer._new_buffer(weight, False),
-            }
-    return optimizer
+    return EightBitAdamW(groups, lr, BETAS)
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
