@@ -61,6 +61,7 @@ RENAMED = {
         **{name: f"assessment.trial:{name}" for name in TRIAL.split()},
         "measure_cost": "_compat:measure_cost",
     },
+    "benchmark": {name: f"benchmark.comparison:{name}" for name in ("PROFILED", "ratios")},
     "conversion": {
         "oddity": "conversion.selection:why_not_plain",
         "plan": "_compat:plan",
@@ -70,6 +71,7 @@ RENAMED = {
     "engines.emulated:EmulatedBlock": {"kept": "in_bf16"},
     "engines.fp8_ops": {
         "cast_gradient": "cast_and_transpose",
+        "rebuild_gelu": "_compat:rebuild_gelu",
         "DTYPES": "engines.fp8_tensors:DTYPES",
     },
     "engines.fp8_tensors:Norm": {"normal": "normalized", "gain": "weight", "shift": "bias"},
@@ -78,7 +80,6 @@ RENAMED = {
     "engines.fp8_ops:launch_cast": {"kept": "gelu_input"},
     "engines.fp8_ops:matmul": {"fast": "fast_accum"},
     "engines.fp8_ops:norm_cast": {"gain": "weight", "shift": "bias"},
-    "engines.fp8_ops:rebuild_gelu": {"kept": "gelu_input"},
     "engines.fp8_ops:update_scales": {"tops": "limits"},
     "engines.fused": {n: f"engines.fp8_ops:{n}" for n in ("output", "input_grad", "weight_grad")},
     "engines.fused:FusedBlock": {
@@ -134,6 +135,13 @@ def plan(model: Any, precision: str, engine: str, recipe: Any) -> tuple[Any, Any
 
 def measure_cost(copy: Any, report: Any, batch: Any, tokens: int) -> Any:
     return load("assessment.options").measured(copy, report, batch, tokens)["fp8-linears"]
+
+
+def rebuild_gelu(kept: Any, slot: Any) -> Any:
+    ops = load("engines.fp8_ops")
+    out = ops.empty_transpose(kept.data, slot, *kept.data.shape)
+    ops.launch_cast(slot._replace(amax=None), None, None, out.data, gelu_input=kept)
+    return out
 
 
 def converted_class(original: type) -> type:

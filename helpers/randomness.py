@@ -8,10 +8,10 @@ import torch
 from helpers.errors import SettingError
 
 
-def seeded_generator(seed: object) -> torch.Generator:
+def seeded_generator(seed: object, device: str = "cpu") -> torch.Generator:
     if not isinstance(seed, Integral) or not -(2**63) <= int(seed) < 2**64:
         raise SettingError(f"seed is {seed!r}. Give a whole number of at most 64 bits, such as 0.")
-    return torch.Generator().manual_seed(int(seed))
+    return torch.Generator(device).manual_seed(int(seed))
 
 
 def private_random_state(device: str | torch.device) -> AbstractContextManager[None]:

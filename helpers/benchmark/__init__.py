@@ -8,13 +8,11 @@ from typing import Any
 
 from helpers import recorded
 from helpers._compat import STORED
-from helpers.benchmark.cases import ALL_CASES, BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES
+from helpers.benchmark.cases import ALL_CASES, BASELINE, BROKEN, CASES, LLAMA_CASES, LLAMA_SIZES
+from helpers.benchmark.comparison import WRONG, Row, compare_cases
 from helpers.errors import SettingError, UnavailableError, as_path, at_least, one_of
 from helpers.hardware.machine import default_device, environment
 from helpers.sizes import SIZES
-
-Row = dict[str, Any]
-PROFILED = (BASELINE, "fp8-te", "fp8-fused", "fp8-fused-lean")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,15 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from helpers.benchmark.runner import run_jobs
-    from helpers.benchmark.worker import Job
-
     known: dict[str, Any] = {**SIZES, **LLAMA_SIZES}
     sizes = [known[one_of("size", name, known)] for name in dict.fromkeys(args.sizes)]
     offered = {size: getattr(size, "cases", CASES) for size in sizes}
     possible = [case for case in ALL_CASES if any(case in own for own in offered.values())]
-    # Every run times the baseline afresh, so that each ratio comes from one card on one day.
-    asked = dict.fromkeys([BASELINE, *(args.cases or possible)])
+    asked = dict.fromkeys(args.cases or possible)
     cases = [one_of("case for these sizes", name, possible) for name in asked]
     at_least("--repeats", args.repeats, 1, up_to=10_000)
     at_least("--jobs", args.jobs, 1)
@@ -51,19 +45,16 @@ def main(args: argparse.Namespace) -> int:
         )
     path = as_path("--out", args.out or recorded.path_of("benchmark"))
     rows = earlier_rows(path)
-    pairs = [(size, case) for case in cases for size in sizes if case in offered[size]]
-    jobs = [Job(size, case, args.repeats, profile=case in PROFILED) for size, case in pairs]
-    jobs.sort(
-        key=lambda job: not (CASES | LLAMA_CASES)[job.case].compile
-    )  # slow starters start together
+    # Slow starters start together. TE needs the most memory, so it waits until others are gone.
+    settings = CASES | LLAMA_CASES
+    cases.sort(key=lambda name: (not settings[name].compile, settings[name].engine == "te"))
+    wanted = {size: [c for c in cases if c in offered[size] and c != BASELINE] for size in sizes}
 
-    run_id, baselines, failed = uuid.uuid4().hex[:8], {}, False
-    for row in run_jobs(jobs, args.jobs):
-        if row["case"] == BASELINE:
-            baselines[row["size"]] = row
-        row |= {STORED["run_id"]: run_id} | ratios(row, baselines[row["size"]])
+    run_id, failed = uuid.uuid4().hex[:8], False
+    for row in compare_cases(wanted, args.repeats, args.jobs):
+        row[STORED["run_id"]] = run_id
         print(describe(row), flush=True)
-        failed |= row["status"] == "failed"
+        failed |= surprising(row)
         rows = merged(rows, row)
         recorded.save({"rows": rows}, path)
     return int(failed)
@@ -97,21 +88,23 @@ def merged(rows: list[Row], row: Row) -> list[Row]:
     )
 
 
-def ratios(row: Row, baseline: Row) -> Row:
-    if row["status"] != "ok" or baseline["status"] != "ok":
-        return {"speedup": None, "memory_change": None}
-    return {
-        "speedup": round(baseline["step_ms"] / row["step_ms"], 4),
-        "memory_change": round(row["peak_mib"] / baseline["peak_mib"] - 1, 4),
-    }
-
-
 def describe(row: Row) -> str:
     line = f"{row['size']:<14} {row['case']:<19}"
+    error = row.get("gradient_error")
+    check = "gradients not checked" if error is None else f"gradients off by {error:.1%}"
     if row["status"] != "ok":
-        return f"{line} {row['status']} {row.get('reason', '')}".rstrip()
+        why = check if row["status"] == WRONG else row.get("reason", "")
+        return f"{line} {row['status']} {why}".rstrip()
     line += f" {row['step_ms']:8.2f} ms ({row['step_ms_min']:.2f} to {row['step_ms_max']:.2f})"
-    line += f" {row['peak_mib']:7.0f} MiB  loss {row['loss']:.3f}"
+    line += f" {row['peak_mib']:7.0f} MiB  {check}"
     if row["speedup"] is not None:
         line += f"  {row['speedup']:.2f}x  {row['memory_change']:+.1%}"
     return line
+
+
+def surprising(row: Row) -> bool:
+    """Whether the case crashed, or its check ended otherwise than it should."""
+    passed = row["status"] == "ok" and row["gradient_error"] is not None
+    return row["status"] == "failed" or (
+        passed if row["case"] == BROKEN else row["status"] == WRONG
+    )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 BASELINE = "bf16-compiled"
+BROKEN = "fp8-broken"  # wrong on purpose, to prove that the check of the gradients can fail
+REFERENCE = "fp32-gradients"  # a job that is not timed: it gives the right gradients
 # The precision of the output head's matmuls, and the `keep_head` that asks for it.
 HEADS: dict[str, bool | str] = {"bf16": True, "fp8 gradients": "logits", "fp8": False}
 
@@ -19,6 +21,7 @@ class Case:
     torchao: bool = False
     liger: bool = False
     head: str = "bf16"  # one of HEADS
+    scaled: bool = True  # otherwise, the first step's gradients are cast with a scale of 1
 
 
 CASES = {
@@ -35,6 +38,7 @@ CASES = {
     "fp8-torchao": Case("fp8", compile=True, torchao=True),
     "fp8-fused": Case("fp8", "fused"),
     "fp8-fused-lean": Case("fp8", "fused", optimizer="adamw-8bit"),
+    BROKEN: Case("fp8", "fused", scaled=False),
 }
 LLAMA_CASES = {
     "bf16-compiled": Case("bf16", compile=True),
@@ -46,6 +50,7 @@ LLAMA_CASES = {
     "fp8-fused-fp8-head": Case("fp8", "fused", head="fp8"),
     "fp8-fused": Case("fp8", "fused", head="fp8 gradients"),
     "fp8-fused-lean": Case("fp8", "fused", head="fp8 gradients", optimizer="lean"),
+    BROKEN: Case("fp8", "fused", head="fp8 gradients", scaled=False),
 }
 ALL_CASES = list(CASES | LLAMA_CASES)
 

@@ -50,6 +50,20 @@ def random_llama(size: LlamaSize, device: str = "cuda") -> Any:
         return transformers.AutoModelForCausalLM.from_config(config_of(size), dtype=dtype).train()
 
 
+def first_weights(size: LlamaSize) -> Any:
+    """A random Llama whose layers add little to the residual stream.
+
+    As transformers draws it, a deep one amplifies every rounding error. Its FP8 gradients are then
+    as far from FP32's as a broken layer's, and could not be checked.
+    """
+    torch.manual_seed(0)
+    llama = random_llama(size)
+    for layer in llama.model.layers:
+        for last in layer.self_attn.o_proj, layer.mlp.down_proj:
+            last.weight.data /= 1024
+    return llama
+
+
 def with_lora(model: Any, rank: int) -> Any:
     peft = need("peft", "peft")
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
@@ -59,15 +73,15 @@ def with_lora(model: Any, rank: int) -> Any:
 class TELayer(nn.Module):
     """`te.TransformerLayer` with a decoder layer's weights, in that layer's place."""
 
-    def __init__(self, source: Any, size: LlamaSize, angles: Tensor) -> None:
+    def __init__(self, source: Any, name: str, size: LlamaSize, angles: Tensor) -> None:
         super().__init__()
-        attention, mlp, self.angles = source.self_attn, source.mlp, angles
+        self.angles = angles
         self.layer = need("transformer_engine.pytorch", "transformer-engine").TransformerLayer(
             *(size.width, size.hidden, size.heads, size.kv_heads),
             layernorm_epsilon=source.input_layernorm.variance_epsilon,
             hidden_dropout=0.0,
             attention_dropout=0.0,
-            params_dtype=mlp.down_proj.weight.dtype,
+            params_dtype=source.mlp.down_proj.weight.dtype,
             fuse_qkv_params=True,
             qkv_weight_interleaved=False,
             bias=False,
@@ -75,14 +89,18 @@ class TELayer(nn.Module):
             normalization="RMSNorm",
             attn_input_format="bshd",
         )
-        ours, our_mlp = self.layer.self_attention, self.layer.layernorm_mlp
-        for weight, parts in [
-            (ours.layernorm_qkv.weight, [attention.q_proj, attention.k_proj, attention.v_proj]),
-            (ours.proj.weight, [attention.o_proj]),
-            (our_mlp.fc1_weight, [mlp.gate_proj, mlp.up_proj]),
-            (our_mlp.fc2_weight, [mlp.down_proj]),
+        attention, mlp = self.layer.self_attention, self.layer.layernorm_mlp
+        for weight, names in [
+            (attention.layernorm_qkv.layer_norm_weight, ["input_layernorm"]),
+            (attention.layernorm_qkv.weight, [f"self_attn.{each}_proj" for each in "qkv"]),
+            (attention.proj.weight, ["self_attn.o_proj"]),
+            (mlp.layer_norm_weight, ["post_attention_layernorm"]),
+            (mlp.fc1_weight, ["mlp.gate_proj", "mlp.up_proj"]),
+            (mlp.fc2_weight, ["mlp.down_proj"]),
         ]:
-            weight.data.copy_(torch.cat([part.weight.data for part in parts]))
+            parts = {f"{name}.{each}.weight": source.get_submodule(each).weight for each in names}
+            weight.data.copy_(torch.cat([part.data for part in parts.values()]))
+            weight.stacks = {each: len(part) for each, part in parts.items()}
 
     def forward(self, x: Tensor, **_: Any) -> Tensor:
         return self.layer(x, rotary_pos_emb=self.angles)
@@ -93,11 +111,10 @@ def use_te(body: Any, size: LlamaSize) -> Callable[[], AbstractContextManager[ob
     choose("fp8", "te")
     from helpers.engines.te import te, te_recipe
 
-    angles = torch.outer(
-        torch.arange(size.context).cuda().float(), body.rotary_emb.inv_freq.float()
-    )
+    positions = torch.arange(size.context).cuda().float()
+    angles = torch.outer(positions, body.rotary_emb.inv_freq.float()).repeat(1, 2)[:, None, None]
     for index, layer in enumerate(body.layers):
-        body.layers[index] = TELayer(layer, size, angles.repeat(1, 2)[:, None, None])
+        body.layers[index] = TELayer(layer, f"model.layers.{index}", size, angles)
     recipe = te_recipe(Recipe())
     return lambda: te.autocast(enabled=True, recipe=recipe)
 
@@ -106,8 +123,7 @@ class LlamaStep:
     """Call it with token ids, and again as labels: forward, backward, the optimizer, the loss."""
 
     def __init__(self, size: LlamaSize, case: Case, backend: Any = "inductor") -> None:
-        torch.manual_seed(0)
-        self.model = llama = random_llama(size)
+        self.model = llama = first_weights(size)
         self.context: Any = nullcontext
         body = llama.model
         if case.engine == "te":
@@ -140,10 +156,32 @@ class LlamaStep:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
 
-    def __call__(self, tokens: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16), self.context():
-            loss = self.model(input_ids=tokens, labels=labels).loss
-        loss.backward()
+            return self.model(input_ids=tokens, labels=labels).loss
+
+    def prime(self, tokens: Tensor, labels: Tensor) -> None:
+        """As `GPT.prime_scales`. Only TE has delayed scales here."""
+        for _ in range(0 if self.context is nullcontext else 4):
+            self.loss(tokens, labels).backward()
+            self.model.zero_grad()
+
+    def __call__(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        (loss := self.loss(tokens, labels)).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
+
+
+def fp32_llama(size: LlamaSize) -> Any:
+    """The model with none of `LlamaStep`'s changes. It recomputes, to fit in memory."""
+    llama = first_weights(size)
+    llama.gradient_checkpointing_enable()
+    return (with_lora(llama, size.lora_rank) if size.lora_rank else llama).float()
+
+
+def stop_measuring() -> None:
+    """Break the fused layer, in this process: its gradients get a scale of 1, and underflow."""
+    from helpers.engines.llama import gpu_ops
+
+    vars(gpu_ops)["measure"] = lambda size, source, *_: source[0].new_ones((), dtype=torch.float32)

@@ -20,6 +20,7 @@ ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 class Worker:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self.job = job
+        self.ready = False  # for a turn
         self.row: dict[str, Any] | None = None
         self.log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -34,38 +35,53 @@ class Worker:
         cleanup.callback(self.process.kill)
 
     def listen(self) -> bool:
-        """Wait until the worker is ready (True) or has ended (False)."""
+        """Wait until the worker is ready (True), or has given its row or ended (False)."""
         for line in self.process.stdout or ():
             if line.startswith(READY):
+                self.ready = True
                 return True
             if line.startswith(ROW):
                 self.row = json.loads(line.removeprefix(ROW))
                 break
         return False
 
-    def finish(self, ready: bool) -> dict[str, Any]:
-        if ready and self.process.stdin and self.process.poll() is None:
-            print(file=self.process.stdin, flush=True)
-            self.listen()
+    def take_turn(self, **changes: Any) -> dict[str, Any]:
+        """Measure now. A worker that has no result to give repeats why."""
+        if self.ready:
+            self.row = None
+            if self.process.stdin and self.process.poll() is None:
+                print(json.dumps(changes), file=self.process.stdin, flush=True)
+                self.listen()
         if self.row is None:
             code = self.process.wait()
             self.log.seek(0)
-            trace = self.log.read().strip()
-            print(trace[-3000:], file=sys.stderr)
+            print(self.log.read().strip()[-3000:], file=sys.stderr)
             self.row = {"status": "failed", "reason": f"its process ended with code {code}"}
-        self.process.kill()  # its memory must be free before the next case starts
-        self.process.wait()
+        self.ready = self.row["status"] == "ok"
         size = self.job.size
         known = {"size": size.name, "case": self.job.case, "width": size.width}
         known |= {"layers": size.layers, "batch": size.batch, "context": size.context}
         return known | dict.fromkeys(["step_ms", "peak_mib", "loss"]) | self.row
 
+    def finish(self, ready: bool = True, **changes: Any) -> dict[str, Any]:
+        """A last turn."""
+        self.ready &= ready
+        row = self.take_turn(**changes)
+        self.process.kill()  # its memory must be free before the next case starts
+        self.process.wait()
+        return row
+
+
+def workers(jobs: Sequence[Job], together: int, cleanup: ExitStack) -> Iterator[Worker]:
+    """A worker for each job. `together` of them start and compile at once, and then wait."""
+    for first in range(0, len(jobs), together):
+        started = [Worker(job, cleanup) for job in jobs[first : first + together]]
+        for worker in started:
+            worker.listen()
+        yield from started
+
 
 def run_jobs(jobs: Sequence[Job], together: int = 1) -> Iterator[dict[str, Any]]:
-    """A row per job. `together` of them start and compile at once, then take turns to be timed."""
-    for first in range(0, len(jobs), together):
-        with ExitStack() as cleanup:
-            workers = [Worker(job, cleanup) for job in jobs[first : first + together]]
-            ready = [worker.listen() for worker in workers]
-            for worker, is_ready in zip(workers, ready, strict=True):
-                yield worker.finish(is_ready)
+    """A row for each job, from one turn on the GPU."""
+    with ExitStack() as cleanup:
+        yield from map(Worker.finish, workers(jobs, together, cleanup))

@@ -1,6 +1,8 @@
 """Measure one case, in a process of its own.
 
-It prepares, prints READY, waits for a line on its input, measures, and prints its row as JSON.
+It prepares, and prints READY. Then, for each line on its input, it takes a turn on the GPU: it
+builds the model, measures, frees the memory, and prints its row as JSON. After the first turn, the
+line holds any changes to the job.
 """
 
 import functools
@@ -16,17 +18,22 @@ from typing import Any
 import torch
 
 from helpers.analysis.measure import kernel_times, kind_of
-from helpers.benchmark.cases import CASES, LLAMA_CASES, Case, LlamaSize
-from helpers.benchmark.llama import LlamaStep
+from helpers.benchmark.cases import CASES, LLAMA_CASES, REFERENCE, Case, LlamaSize
+from helpers.benchmark.gradients import Samples, sampling
+from helpers.benchmark.llama import LlamaStep, fp32_llama, stop_measuring
 from helpers.data.batches import Batch
 from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
-from helpers.model.gpt import GPT, build_model
+from helpers.hardware.choice import choose
+from helpers.model.gpt import GPT
 from helpers.sizes import VOCABULARY, Size
 from helpers.training.optimizers import make_optimizer
 from helpers.training.step import EAGER_STEPS, TrainStep, side_stream
 
 READY, ROW = "@ready", "@row "
 LR = 1e-4
+WARM_S = (
+    1.0  # under full load, a card lowers its clock within this time, to keep to its power limit
+)
 ELEMENTWISE = "casts, norms, GELU"
 KINDS = ("attention", "matmul", "optimizer", ELEMENTWISE, "other")
 
@@ -59,8 +66,8 @@ def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
 
 def make_model(size: Size, case: Case) -> GPT:
-    precision = "bf16" if case.torchao else case.precision
-    model = build_model(size, precision, case.engine, recipe=case.recipe)
+    choice = choose("bf16" if case.torchao else case.precision, case.engine, case.recipe)
+    model = GPT(size, choice, choice.recipe, draw_on=choice.device)  # the CPU would take seconds
     for index in range(size.layers):
         model.block(index).recompute = case.recompute
     if case.torchao:
@@ -72,66 +79,100 @@ def make_model(size: Size, case: Case) -> GPT:
     return model
 
 
-def rehearse(size: Size, case: Case, batch: Batch) -> None:
-    """Compile Triton kernels and the 8-bit optimizer on one layer, while other cases prepare."""
-    model = make_model(replace(size, layers=1), case)
-    model.loss(*(part[:1] for part in batch)).backward()
-    make_optimizer(model, case.optimizer, LR).step()
-
-
-def random_tokens(vocabulary: int, batch: int, length: int) -> torch.Tensor:
-    """Every step takes this one batch: only right gradients can memorize it."""
+def random_batch(size: Size | LlamaSize) -> Batch:
+    """Every step takes this one batch. A Llama shifts its labels by itself."""
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(vocabulary, (batch, length), generator=generator).cuda()
+    if isinstance(size, LlamaSize):
+        ids = torch.randint(size.vocabulary, (size.batch, size.context), generator=generator).cuda()
+        return ids, ids
+    text = torch.randint(VOCABULARY, (size.batch, size.context + 1), generator=generator).cuda()
+    return text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
 
-def prepare_gpt(size: Size, case: Case) -> tuple[TrainStep, Batch]:
-    text = random_tokens(VOCABULARY, size.batch, size.context + 1)
-    batch = text[:, :-1].contiguous(), text[:, 1:].contiguous()
-    if case.engine == "fused" or case.optimizer != "adamw":
-        rehearse(size, case, batch)
-    model = make_model(size, case)
+def rehearse(size: Size | LlamaSize, case: Case, batch: Batch) -> None:
+    """A whole model may need the whole GPU, so one layer compiles while other cases prepare."""
+    if isinstance(size, LlamaSize):
+        ids = batch[0] % 1024
+        LlamaStep(replace(size, layers=1, vocabulary=1024), case, compile_then_wait)(ids, ids)
+    else:
+        model = make_model(replace(size, layers=1), case)
+        model.loss(*(part[:1] for part in batch)).backward()
+        if case.optimizer != "adamw":
+            make_optimizer(model, case.optimizer, LR).step()
+
+
+def make_step(size: Size | LlamaSize, case: Case) -> TrainStep | LlamaStep:
+    if isinstance(size, LlamaSize) or not case.compile:
+        wait_for_turn()  # a GPT is compiled whole, and waits when that is done
+    if isinstance(size, LlamaSize):
+        if not case.scaled:
+            stop_measuring()
+        return LlamaStep(size, case, compile_then_wait)
+    model = make_model(replace(size, dropout=0.0), case)
     step = TrainStep(model, optimizer=case.optimizer, clip=None, graph=case.graph)
-    torch.cuda.empty_cache()
     if case.compile:
         step.loss = torch.compile(
             model.loss, backend=compile_then_wait, fullgraph=True, dynamic=False
         )
+    return step
+
+
+def exact_gradients(size: Size | LlamaSize, batch: Batch) -> Samples:
+    """Plain PyTorch in FP32. It takes one sequence at a time, and keeps no whole gradient."""
+    llama = isinstance(size, LlamaSize)
+    if isinstance(size, LlamaSize):
+        model = fp32_llama(size)
     else:
-        wait_for_turn()
-    model.prime_scales(*batch)
-    return step, batch
+        model = make_model(replace(size, dropout=0.0), CASES["fp32"])
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    with sampling(model) as samples:
+        for ids, targets in zip(*(part.split(1) for part in batch), strict=True):
+            loss = model(ids, labels=targets).loss if llama else model.loss(ids, targets)
+            (loss / size.batch).backward()
+    return samples
 
 
-def prepare_llama(size: LlamaSize, case: Case) -> tuple[LlamaStep, Batch]:
-    """A whole model needs the whole GPU, so one layer does the compiling while others prepare."""
-    tokens, small = random_tokens(size.vocabulary, size.batch, size.context), 1024
-    rehearsal = LlamaStep(replace(size, layers=1, vocabulary=small), case, compile_then_wait)
-    rehearsal(tokens % small, tokens % small)
-    del rehearsal
+def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    wait_for_turn()
-    return LlamaStep(size, case, compile_then_wait), (tokens, tokens)
+
+
+@functools.cache
+def prepare(size: Size | LlamaSize, case: Case | None, cap_gib: float | None) -> Batch:
+    torch.cuda.set_stream(side_stream())  # one stream, and so one set of workspaces, in every case
+    if cap_gib:
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / total)
+    batch = random_batch(size)
+    if case:
+        rehearse(size, case, batch)
+    release_memory()
+    return batch
 
 
 def measure(job: Job) -> dict[str, Any]:
-    torch.cuda.set_stream(side_stream())  # one stream, and so one set of workspaces, in every case
-    if job.cap_gib:
-        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        torch.cuda.set_per_process_memory_fraction(job.cap_gib * 2**30 / total)
-    step: TrainStep | LlamaStep
-    if isinstance(job.size, LlamaSize):
-        step, batch = prepare_llama(job.size, case := LLAMA_CASES[job.case])
-    else:
-        step, batch = prepare_gpt(replace(job.size, dropout=0.0), case := CASES[job.case])
+    if job.case == REFERENCE:
+        batch = prepare(job.size, None, job.cap_gib)
+        wait_for_turn()
+        return {"status": "ok", "gradients": exact_gradients(job.size, batch)}
+    case = (LLAMA_CASES if isinstance(job.size, LlamaSize) else CASES)[job.case]
+    batch = prepare(job.size, case, job.cap_gib)
+    step = make_step(job.size, case)
+    if case.scaled:
+        step.prime(*batch)
     torch.cuda.empty_cache()
-    losses = []
-    for done in range(EAGER_STEPS + 2):
+    step.set_lr(LR / (EAGER_STEPS + 2))
+    with sampling(step.model) as gradients:
+        losses = [step(*batch).item()]
+    for done in range(1, EAGER_STEPS + 2):
         if done == EAGER_STEPS:  # tuning is over, and the next step is the one that is captured
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+            warm = time.perf_counter() + WARM_S
         step.set_lr(LR * (done + 1) / (EAGER_STEPS + 2))
+        losses.append(step(*batch).item())
+    while time.perf_counter() < warm:
         losses.append(step(*batch).item())
     times = []
     for _ in range(job.repeats):
@@ -152,6 +193,7 @@ def measure(job: Job) -> dict[str, Any]:
         "reserved_mib": round(torch.cuda.max_memory_reserved() / 2**20, 1),
         "first_loss": round(losses[0], 4),
         "loss": round(losses[-1], 4),
+        "gradients": gradients,
     }
     if job.profile:
         row["profile_ms"] = time_by_kind(kernel_times(lambda: step(*batch)))
@@ -171,14 +213,19 @@ def time_by_kind(kernels: list[tuple[str, float]]) -> dict[str, float]:
 def main(arguments: dict[str, Any]) -> None:
     shape = arguments.pop("size")
     job = Job((LlamaSize if "name" in shape else Size)(**shape), **arguments)
-    try:
-        with explain_out_of_memory("benchmarking", ""):
-            row = measure(job)
-    except OutOfMemoryError:
-        row = {"status": "out of memory"}
-    except UnavailableError as error:
-        row = {"status": "unavailable", "reason": str(error)}
-    print(ROW + json.dumps(row), flush=True)
+    while True:
+        try:
+            with explain_out_of_memory("benchmarking", ""):
+                row = measure(job)
+        except OutOfMemoryError:
+            row = {"status": "out of memory"}
+        except UnavailableError as error:
+            row = {"status": "unavailable", "reason": str(error)}
+        release_memory()
+        print(ROW + json.dumps(row), flush=True)
+        if not (changes := sys.stdin.readline()):
+            return
+        job = replace(job, **json.loads(changes))
 
 
 if __name__ == "__main__":

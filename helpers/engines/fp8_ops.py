@@ -13,10 +13,10 @@ from helpers.engines.launch import launch
 
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
-TILE = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
-GELU = {"BLOCK": 8192, "num_warps": 4}
-NORM = {"elements": 4096, "num_warps": 4}
-NORM_BACKWARD = {"elements": 4096, "num_warps": 8, "programs": 264}
+TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
+GELU = {"BLOCK": 16384, "num_warps": 8}
+NORM = {"elements": 2048, "num_warps": 2}
+NORM_BACKWARD = {"elements": 4096, "num_warps": 4, "programs": 264}
 
 
 class Slot(NamedTuple):
@@ -59,6 +59,7 @@ def launch_cast(
     columns: Tensor | None,
     affine: tuple[Tensor, Tensor | None] | None = None,
     gelu_input: Fp8 | None = None,
+    gelu_columns: Fp8 | None = None,
 ) -> None:
     height, width = gelu_input.data.shape if gelu_input else x.shape  # type: ignore[union-attr]
     tiles = triton.cdiv(height, TILE["ROWS"]) * triton.cdiv(width, TILE["COLUMNS"])
@@ -66,8 +67,8 @@ def launch_cast(
         *(x, *(affine or [None] * 2), *(gelu_input or [None] * 2)),
         *(rows, columns, slot.inverse_scale, slot.amax),
         *(height, width, 0 if rows is None else rows.stride(0)),
-        TRITON_DTYPES[slot.dtype],
-        **TILE,
+        *(TRITON_DTYPES[slot.dtype], TILE["ROWS"], TILE["COLUMNS"], *(gelu_columns or [])),
+        num_warps=TILE["num_warps"],
     )
 
 
@@ -102,11 +103,17 @@ def rebuild_norm(norm: Norm, slot: Slot) -> Fp8:
     return rebuild(norm.normalized, slot, (norm.weight, norm.bias))
 
 
-def rebuild_gelu(gelu_input: Fp8, slot: Slot) -> Fp8:
-    """The FP8 transpose of GELU(gelu_input)."""
-    out = empty_transpose(gelu_input.data, slot, *gelu_input.data.shape)
-    launch_cast(slot._replace(amax=None), None, None, out.data, gelu_input=gelu_input)
-    return out
+def gelu_backward(grad: Tensor, gelu_input: Fp8, slot: Slot, out_slot: Slot) -> tuple[Fp8, ...]:
+    """The gradient of a GELU's input, its transpose, and the transpose of the GELU's output.
+
+    The step's memory peaks here. So the gradient takes the place of the input, which is spent,
+    unless `retain_graph` keeps it for another backward pass.
+    """
+    retained = torch._C._autograd._get_current_graph_task_keep_graph()
+    rows = (torch.empty_like(gelu_input.data) if retained else gelu_input.data).view(slot.dtype)
+    columns, out = (empty_transpose(grad, each, *grad.shape) for each in (slot, out_slot))
+    launch_cast(slot, grad, rows, columns.data, None, gelu_input, out)
+    return Fp8(rows, slot.inverse_scale), columns, out
 
 
 def output(x: Fp8, weight: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
@@ -133,7 +140,8 @@ def gelu_cast(gelu_input: Fp8, gelu_slot: Slot, slot: Slot) -> Fp8:
 def whole_rows(width: int, tuning: dict[str, int]) -> dict[str, int]:
     columns = 1 << (width - 1).bit_length()
     rows = max(tuning["elements"] // columns, 1)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": tuning["num_warps"]}
+    warps = tuning["num_warps"] * max(columns // tuning["elements"], 1)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(warps, 32)}
 
 
 def norm_cast(
@@ -153,14 +161,15 @@ def norm_cast(
     return total, out, norm
 
 
-def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+def norm_backward(grad: Tensor, skip_grad: Tensor | None, norm: Norm) -> tuple[Tensor, ...]:
     """The gradients of x (the skip connection's included), of the weight, and of any bias."""
     (height, width), out = grad.shape, torch.empty_like(grad)
     shape = whole_rows(width, NORM_BACKWARD)
     programs = min(-(-height // shape["ROWS"]), NORM_BACKWARD["programs"])
     centered = norm.bias is not None
     partial_sums = norm.rstd.new_empty(programs, 1 + centered, width)
-    tensors = grad, skip_grad.contiguous(), *norm[:3], out, partial_sums
+    skip_grad = None if skip_grad is None else skip_grad.contiguous()
+    tensors = grad, skip_grad, *norm[:3], out, partial_sums
     constants = height, width, shape["ROWS"], shape["COLUMNS"], centered
     launch(kernels.norm_backward, programs, *tensors, *constants, num_warps=shape["num_warps"])
     return out, *partial_sums.sum(0).unbind()

@@ -27,7 +27,7 @@ from helpers.engines.delayed import DelayedScales
 from helpers.engines.derivatives import refuse_second_derivative
 from helpers.engines.fp8_ops import Slot
 from helpers.engines.fp8_tensors import Fp8, Norm
-from helpers.engines.plain import LINEARS, Block
+from helpers.engines.plain import LINEARS, Block, LayerNorm
 from helpers.numerics.quantizers import ROLES
 from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import DelayedScale
@@ -103,20 +103,46 @@ class NormMLP(torch.autograd.Function):
         norm, slots, dtype = Norm(*saved), ctx.slots, out_grad.dtype
         hidden = Fp8(codes, slots["gelu.input"].inverse_scale)
 
-        grad, grad_t = ops.cast_and_transpose([out_grad], slots["fc2.grad"])
-        d_w2 = ops.weight_grad(grad_t, ops.rebuild_gelu(hidden, slots["fc2.input"]))
+        grad, out_grad_t = ops.cast_and_transpose([out_grad], slots["fc2.grad"])
         d_activated = ops.input_grad(grad, w2, slots["fc2.weight"], dtype)
-        del grad, grad_t  # the step's peak is here, so free each tensor the moment it is spent
-
-        grad, grad_t = ops.cast_and_transpose([d_activated], slots["fc1.grad"], gelu_input=hidden)
+        del grad  # the step's peak is here, so free each tensor the moment it is spent
+        grad, grad_t, activated_t = ops.gelu_backward(
+            d_activated, hidden, slots["fc1.grad"], slots["fc2.input"]
+        )
         del d_activated
+        d_w2 = ops.weight_grad(out_grad_t, activated_t)
+        del out_grad_t, activated_t
         d_w1 = ops.weight_grad(grad_t, ops.rebuild_norm(norm, slots["fc1.input"]))
         d_normed = ops.input_grad(grad, w1, slots["fc1.weight"], dtype)
         d_y, d_norm_weight, d_norm_bias = ops.norm_backward(d_normed, skip_grad, norm)
         return None, d_y, d_y, d_norm_weight, d_norm_bias, d_w1, d_w2
 
 
+class NormAlone(torch.autograd.Function):
+    """The same kernels for a norm that no FP8 matmul follows. Its output is not rounded to FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        unscaled: Any = None
+        _, out, norm = ops.norm_cast(x, None, weight, bias, Slot(x.dtype, unscaled, None))
+        ctx.save_for_backward(*norm)
+        return out.data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        refuse_second_derivative()
+        return ops.norm_backward(grad.contiguous(), None, Norm(*ctx.saved_tensors))
+
+
+class FinalNorm(LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, input.shape[-1]).contiguous()
+        return NormAlone.apply(rows, self.weight, self.bias).view(input.shape)
+
+
 class FusedBlock(Block):
+    final_norm = FinalNorm
+
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
         super().__init__(size, recipe)
         self.delayed = DelayedScales(TENSORS, recipe)

@@ -97,7 +97,10 @@ def norm_cast(
     tl.store(normalized + at, rounded(value, tl.float8e4nv), inside)
     value *= tl.load(weight + column, column < width, 0.0)
     value = tl.where(inside, value + tl.load(bias + column, column < width, 0.0), 0.0)
-    tl.store(out + at, to_fp8(value, inverse_scale, out.dtype.element_ty), inside)
+    if inverse_scale is None:  # the output is not in FP8
+        tl.store(out + at, value, inside)
+    else:
+        tl.store(out + at, to_fp8(value, inverse_scale, out.dtype.element_ty), inside)
     record_amax(value, amax)
 
 
@@ -170,16 +173,30 @@ def cast_tile(
     x, weight, bias, gelu_input, gelu_inverse_scale, rows, columns, inverse_scale, amax,
     height, width, rows_stride,
     DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    gelu_columns=None, gelu_out_scale=None,
 ):  # fmt: skip
-    """Cast what `read` gives to FP8, and write it as it is (`rows`), transposed, or both."""
+    """Cast what `read` gives to FP8, and write it as it is (`rows`), transposed, or both.
+
+    `gelu_columns` gets the transpose of GELU(gelu_input), which shares most of the work.
+    """
     word, column = tile(width, ROWS // 4, COLUMNS)
-    four = ()
+    four, gelus = (), ()
     largest = tl.zeros((ROWS // 4, COLUMNS), tl.float32)
     for byte in tl.static_range(4):
         row = 4 * word + byte
         value = read(x, weight, bias, gelu_input, gelu_inverse_scale, row, column, height, width)
         largest = tl.maximum(largest, tl.abs(value))
         four += (value,)
+        if gelu_columns is not None:
+            gelus += (
+                read(None, None, None, gelu_input, gelu_inverse_scale, row, column, height, width),
+            )
+    if gelu_columns is not None:
+        tl.debug_barrier()  # `rows` may overwrite `gelu_input`, so every read must come first
+        kind: tl.constexpr = gelu_columns.dtype.element_ty
+        store_tile(
+            gelus, None, gelu_columns, gelu_out_scale, word, column, height, width, 0, 0, kind
+        )
     store_tile(
         four, rows, columns, inverse_scale, word, column, height, width, rows_stride, 0, DTYPE
     )
@@ -199,13 +216,15 @@ def norm_backward(
     weights = tl.load(weight + column, column < width, 0.0)
     weight_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
     bias_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
-    first = tl.program_id(0) * ROWS
-    while first < height:
+    # Stages fetch the next rows into shared memory while these are summed, if there is room.
+    stages: tl.constexpr = 3 if ROWS * COLUMNS <= 4096 else 1
+    stride = tl.num_programs(0) * ROWS
+    for first in tl.range(tl.program_id(0) * ROWS, height, stride, num_stages=stages):
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         at, inside = addresses(row, column, width), (row < height) & (column < width)
         dy = tl.load(grad + at, inside, 0.0).to(tl.float32)
         normal = tl.load(normalized + at, inside, 0.0).to(tl.float32)
-        skip = tl.load(skip_grad + at, inside, 0.0)
+        skip = 0.0 if skip_grad is None else tl.load(skip_grad + at, inside, 0.0)
         spread = tl.load(rstd + row, row < height, 0.0)
         weight_grad += dy * normal
         bias_grad += dy
@@ -215,7 +234,6 @@ def norm_backward(
             dy -= tl.sum(dy, 1, keep_dims=True) / width
         dx = (dy - normal * along_normal) * spread
         tl.store(out + at, dx + skip, inside)
-        first += tl.num_programs(0) * ROWS
     column = tl.arange(0, COLUMNS)[None, :]
     mine = partial_sums + tl.program_id(0) * (2 if CENTERED else 1) * width + column
     tl.store(mine, tl.sum(weight_grad, 0, keep_dims=True), column < width)

@@ -35,6 +35,8 @@ class LayerNorm(nn.LayerNorm):
 class Block(nn.Module):
     """Maps [batch, time, width] to the same. The linear layers have no bias, as in Llama."""
 
+    final_norm = LayerNorm  # the class of the norm that follows a model's last block
+
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
         super().__init__()
         self.size, self.recipe = size, recipe

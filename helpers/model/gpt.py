@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.engines import block_class
-from helpers.engines.plain import Block, LayerNorm
+from helpers.engines.plain import Block
 from helpers.errors import OutOfMemoryError, SettingError, at_least, explain_out_of_memory
 from helpers.hardware.choice import Choice, choose
 from helpers.hardware.machine import detect
@@ -33,7 +33,9 @@ class GPT(nn.Module):
     Weights are FP32 whatever the precision. Only the blocks' linear layers go below 16 bits.
     """
 
-    def __init__(self, size: Size, choice: Choice, recipe: Recipe, seed: int = 0) -> None:
+    def __init__(
+        self, size: Size, choice: Choice, recipe: Recipe, seed: int = 0, draw_on: str = "cpu"
+    ) -> None:
         super().__init__()
         self.size, self.choice, self.recipe = size, choice, recipe
         self.dtype = activation_dtype(choice, recipe)
@@ -45,18 +47,20 @@ class GPT(nn.Module):
             self.embedding = nn.Embedding(VOCABULARY, size.width)  # also the output head
             self.positions = nn.Embedding(size.context, size.width)
             self.blocks = nn.ModuleList(block(size, recipe, i) for i in range(size.layers))
-            self.norm = LayerNorm(size.width)
-        self.initialize(seed)
+            self.norm = block.final_norm(size.width)
+        self.initialize(seed, draw_on)
 
     @torch.no_grad()
-    def initialize(self, seed: int) -> None:
-        """GPT-2's scheme, drawn on the CPU: a seed means the same weights on every device."""
-        generator = seeded_generator(seed)
+    def initialize(self, seed: int, draw_on: str = "cpu") -> None:
+        """GPT-2's scheme. Drawn on the CPU, a seed means the same weights on every device."""
+        generator = seeded_generator(seed, draw_on)
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
                 adds_to_stream = name.endswith(("proj.weight", "fc2.weight"))
                 std = 0.02 / (2 * self.size.layers) ** 0.5 if adds_to_stream else 0.02
-                weight.copy_(torch.randn(weight.shape, generator=generator)).mul_(std)
+                weight.copy_(torch.randn(weight.shape, generator=generator, device=draw_on)).mul_(
+                    std
+                )
 
     def forward(self, tokens: Tensor) -> Tensor:
         if tokens.dim() != 2 or not 0 < tokens.shape[1] <= self.size.context:

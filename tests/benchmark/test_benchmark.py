@@ -13,20 +13,25 @@ from helpers.benchmark.cases import LLAMA_SIZES
 from helpers.benchmark.llama import random_llama
 from helpers.benchmark.worker import time_by_kind
 
+# Each turn takes a tenth of a first turn longer than the one before, as if the card were warming.
 WORKER = """
-import json, sys
-case = json.loads(sys.argv[1])["case"]
+import json, pathlib, sys
+case, log = json.loads(sys.argv[1])["case"], pathlib.Path(sys.argv[0]).with_name("turns")
 if case == "fp8-te":
     print('@row {"status": "out of memory"}')
     sys.exit()
 print("a library's chatter")
 print("@ready", flush=True)
-sys.stdin.readline()
-if case in sys.argv[0].split("crash=")[-1]:
-    sys.exit("Segmentation fault")
-ms, mib = (10, 1000) if case == "bf16-compiled" else (8, 600)
-row = dict(status="ok", step_ms=ms, step_ms_min=ms, step_ms_max=ms, peak_mib=mib, loss=1)
-print("@row", json.dumps(row))
+for line in sys.stdin:
+    if case in sys.argv[0].split("crash=")[-1].removesuffix(".py").split():
+        sys.exit("Segmentation fault")
+    turns = log.read_text().split() if log.exists() else []
+    log.write_text(" ".join([*turns, case + "+profile" * bool(json.loads(line))]))
+    ms, mib = (10, 1000) if case == "bf16-compiled" else (8, 600)
+    ms *= 1 + len(turns) / 10
+    off = {"fp32-gradients": 0, "fp8-broken": BROKEN_BY, "fp8-torchao": -5}.get(case, 0.5)
+    row = dict(status="ok", step_ms=ms, step_ms_min=ms, step_ms_max=ms, peak_mib=mib, loss=1)
+    print("@row", json.dumps(row | {"gradients": {"w": [3 + off, 4]}}), flush=True)
 """
 
 
@@ -34,13 +39,14 @@ print("@row", json.dumps(row))
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "default_device", lambda: "cuda")
 
-    def run(*arguments, crash="nothing"):
+    def run(*arguments, crash="nothing", broken_by="5"):
         script = tmp_path / f"crash={crash}.py"
-        script.write_text(WORKER)
+        script.write_text(WORKER.replace("BROKEN_BY", broken_by))
         monkeypatch.setattr(runner, "COMMAND", [sys.executable, str(script)])
         return main(["bench", "--out", str(tmp_path / "out.json"), "--sizes", "mini", *arguments])
 
     run.file = tmp_path / "out.json"
+    run.turns = lambda: (tmp_path / "turns").read_text().split()
     run.rows = lambda: {row["case"]: row for row in json.loads(run.file.read_text())["rows"]}
     return run
 
@@ -54,6 +60,45 @@ def test_rows_carry_ratios_and_out_of_memory_is_a_result(bench, jobs):
     assert json.loads(bench.file.read_text())["environment"]["torch"]
 
 
+@pytest.mark.parametrize("jobs", ["1", "9"])
+def test_the_baseline_surrounds_each_case_so_that_a_warming_card_favours_none(bench, jobs):
+    cases = ["fp32", "fp8-fused", "fp8-fused-lean"]
+    bench("--cases", *cases, "--jobs", jobs)
+    turns, rows = bench.turns(), bench.rows()
+    assert turns[2:-1:2] == cases and turns[1:-1:2] == ["bf16-compiled"] * 4
+    assert turns[-1] == "bf16-compiled+profile"
+    assert rows["fp32"]["step_ms"] < rows["fp8-fused"]["step_ms"] < rows[cases[2]]["step_ms"]
+    assert [rows[case]["speedup"] for case in cases] == [1.25] * 3
+
+
+def test_a_case_with_wrong_gradients_gets_no_speed_and_fails_the_run(bench):
+    assert bench("--cases", "fp8-fused", "fp8-torchao") == 1
+    good, bad = (bench.rows()[case] for case in ("fp8-fused", "fp8-torchao"))
+    assert (good["status"], good["gradient_error"]) == ("ok", 0.1) and "gradients" not in good
+    assert (bad["status"], bad["gradient_error"], bad["speedup"]) == ("wrong gradients", 1, None)
+
+
+def test_the_broken_case_must_fail_its_check(bench):
+    assert bench("--cases", "fp8-broken") == 0
+    assert bench.rows()["fp8-broken"]["status"] == "wrong gradients"
+    assert bench("--cases", "fp8-broken", broken_by="0") == 1
+
+
+def test_without_exact_gradients_the_rows_say_that_they_are_not_checked(bench, capsys):
+    bench("--cases", "fp8-fused", crash="fp32-gradients")
+    assert bench.rows()["fp8-fused"]["gradient_error"] is None
+    assert "gradients not checked" in capsys.readouterr().out
+
+
+def test_a_baseline_that_crashes_leaves_the_cases_without_ratios(bench):
+    assert bench("--cases", "fp8-fused", "fp32", crash="bf16-compiled") == 1
+    assert [(row["status"], row["speedup"]) for row in bench.rows().values()] == [
+        ("ok", None),
+        ("failed", None),
+        ("ok", None),
+    ]
+
+
 def test_a_split_run_adds_rows_and_times_the_baseline_again(bench):
     bench("--cases", "fp8-fused")
     bench("--cases", "fp32")
@@ -65,9 +110,10 @@ def test_a_split_run_adds_rows_and_times_the_baseline_again(bench):
 
 def test_a_crash_is_reported_and_destroys_no_result(bench, capsys):
     bench("--cases", "fp8-fused")
+    before = bench.rows()["fp8-fused"]
     assert bench("--cases", "fp8-fused", "fp32", crash="fp8-fused") == 1
     assert "Segmentation fault" in capsys.readouterr().err
-    assert bench.rows()["fp8-fused"]["step_ms"] == bench.rows()["fp32"]["step_ms"] == 8
+    assert bench.rows()["fp8-fused"] == before and bench.rows()["fp32"]["speedup"]
 
 
 @pytest.mark.parametrize("content", ['{"rows": [], "environment": {"device": "L4"}}', "notes"])

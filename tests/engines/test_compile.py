@@ -21,7 +21,7 @@ def run_the_gpt_block():
 
     block = FusedBlock(helpers.Size(128, 1, 2, 16, 1), helpers.Recipe())
     x = torch.zeros(1, 16, 128, dtype=torch.bfloat16, requires_grad=True)
-    block(x).backward(x.detach())
+    block.final_norm(128)(block(x)).backward(x.detach())
 
 
 def run_the_llama_operations():

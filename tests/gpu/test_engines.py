@@ -166,6 +166,58 @@ class TestFused:
             torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
         assert slot.amax.isfinite()
 
+    @pytest.mark.parametrize(("batch", "time", "width"), [(3, 47, 96), (4, 512, 1024)])
+    def test_a_retained_graph_gives_the_same_gradients_again(self, batch, time, width):
+        """Only the last pass may write a gradient over the GELU's saved input."""
+        torch.manual_seed(0)
+        block = helpers.build_model(helpers.Size(width, 1, 2, time, batch), "fp8", "fused").block(0)
+        x, grad = torch.randn(2, batch, time, width, device="cuda", dtype=torch.bfloat16)
+        out, weights = block(x), [block.fc1.weight, block.fc2.weight, block.norm2.weight]
+        passes = [
+            torch.autograd.grad(out, weights, grad, retain_graph=r) for r in (True, True, False)
+        ]
+        assert all(gradient.any() for gradient in passes[0])
+        torch.testing.assert_close(passes[1:], passes[:1] * 2, rtol=0, atol=0)
+
+    def test_the_gelus_backward_equals_autograd_s_and_the_released_operations(self):
+        from helpers.engines import fp8_ops
+
+        torch.manual_seed(0)
+        x, grad = torch.randn(2, 203, 80, device="cuda", dtype=torch.bfloat16)
+        forward, backward = (
+            fp8_ops.Slot(t, x.new_tensor(0.25).float(), None) for t in DTYPES.values()
+        )
+        kept = fp8_ops.cast(3 * x, forward)
+        x = (kept.data.float() / 4).requires_grad_()
+        (out := torch.nn.functional.gelu(x, approximate="tanh")).backward(grad.float())
+        exact = [helpers.round_to(4 * t, f) for t, f in [(x.grad, "e5m2"), (out.detach(), "e4m3")]]
+        apart = *fp8_ops.cast_gradient([grad], backward, kept), fp8_ops.rebuild_gelu(kept, forward)
+        together = fp8_ops.gelu_backward(grad, kept, backward, forward)
+        for got, alone, want in zip(
+            together, apart, [exact[0], exact[0].T, exact[1].T], strict=True
+        ):
+            assert relative_error(got.data.float(), alone.data.float()) < 0.005
+            assert relative_error(got.data.float()[:, : want.shape[1]], want) < 0.02
+
+    @pytest.mark.parametrize("shape", [(1, 1, 64), (3, 47, 384), (8, 512, 768), (1, 600, 8192)])
+    def test_the_final_norm_equals_pytorch_s(self, shape):
+        from helpers.engines.fused import FinalNorm
+
+        torch.manual_seed(0)
+        ours, plain = FinalNorm(shape[-1]).cuda(), torch.nn.LayerNorm(shape[-1]).cuda()
+        plain.load_state_dict({name: torch.randn(shape[-1]) for name in ("weight", "bias")})
+        ours.load_state_dict(plain.state_dict())
+        x, grad = (3 * torch.randn(2, *shape, device="cuda") + 1).bfloat16()
+        results = []
+        for norm, leaf in (ours, x.clone()), (plain, x.float()):
+            out = norm(leaf.requires_grad_())
+            results.append(
+                [out, *torch.autograd.grad(out, [leaf, *norm.parameters()], grad.to(out))]
+            )
+        # Only the weight's gradient has much of the saved input in it, which is in E4M3.
+        for got, exact, most in zip(*results, [0.003, 0.01, 0.05, 1e-5], strict=True):
+            assert relative_error(got, exact) < most
+
     def test_the_gelus_scale_catches_up_with_an_input_that_saturates(self):
         model = helpers.build_model(SIZE, "fp8", "fused")
         model.prime_scales(*on_device(model))

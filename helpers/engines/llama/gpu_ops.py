@@ -16,11 +16,11 @@ __all__ = ["matmul", "norm_backward"]  # the GPT's own
 CHUNK = 4096  # tokens whose logits the loss holds at once
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
 # Launch shapes, tuned on an H100.
-CAST = {"ROWS": 64, "COLUMNS": 128, "num_warps": 4}
+CAST = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8}
 STREAM = {"ROWS": 16, "COLUMNS": 512, "num_warps": 4}
-SWIGLU_BACKWARD = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
+SWIGLU_BACKWARD = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 TOKENS = {"elements": 4096, "num_warps": 4}
-LOGITS = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
+LOGITS = {"ROWS": 128, "COLUMNS": 64, "num_warps": 8}
 LAST_SCALES: dict[tuple[int, torch.device], Tensor] = {}  # by a weight's address
 
 

@@ -1,0 +1,84 @@
+"""Compare each case with FP32 for its gradients, and with the baseline for its time and memory.
+
+A card runs slower as it warms up. So the baseline is timed just before each case and again just
+after it, and a drift in either direction cancels out.
+"""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+from helpers.benchmark.cases import BASELINE, REFERENCE, LlamaSize
+from helpers.benchmark.gradients import MOST_ERROR, Samples, largest_error
+from helpers.benchmark.runner import Worker, workers
+from helpers.benchmark.worker import Job
+from helpers.sizes import Size
+
+Row = dict[str, Any]
+PROFILED = (BASELINE, "fp8-te", "fp8-fused", "fp8-fused-lean")
+WRONG = "wrong gradients"
+
+
+def compare_cases(
+    cases: Mapping[Size | LlamaSize, Sequence[str]], repeats: int, together: int
+) -> Iterator[Row]:
+    """A row for each size's `cases`, in that order, and then for its baseline."""
+    jobs = []
+    for size, names in cases.items():
+        jobs += [Job(size, REFERENCE), Job(size, BASELINE, repeats)]
+        jobs += [Job(size, name, repeats, profile=name in PROFILED) for name in names]
+    with ExitStack() as cleanup:
+        waiting = workers(jobs, together, cleanup)
+        for names in cases.values():
+            exact = next(waiting).finish().get("gradients")
+            yield from alternate(next(waiting), islice(waiting, len(names)), exact)
+
+
+def alternate(baseline: Worker, others: Iterator[Worker], exact: Samples | None) -> Iterator[Row]:
+    turns = [checked(baseline.take_turn(), exact)]
+    for worker in others:
+        row = checked(worker.finish(), exact)
+        if row["status"] == "ok":
+            turns.append(checked(baseline.take_turn(), exact))
+        yield row | ratios(row, pooled(turns[-2:]))
+    # The profiler comes last, because a process launches kernels more slowly ever after.
+    turns.append(checked(baseline.finish(profile=True), exact))
+    yield pooled(turns) | ratios(pooled(turns), pooled(turns))
+
+
+def checked(row: Row, exact: Samples | None) -> Row:
+    """The row with its gradients' error in place of their samples. None means not checked."""
+    found = row.pop("gradients", None)
+    if found is None or exact is None:
+        return row | {"gradient_error": None}
+    error = largest_error(found, exact)
+    return row | {
+        "gradient_error": round(error, 4),
+        "status": "ok" if error < MOST_ERROR else WRONG,
+    }
+
+
+def pooled(turns: list[Row]) -> Row:
+    """Several turns of the baseline as one row."""
+    if bad := [turn for turn in turns if turn["status"] != "ok"]:
+        return bad[0]
+    return (
+        turns[-1]
+        | turns[0]
+        | {
+            "step_ms": round(statistics.median(turn["step_ms"] for turn in turns), 3),
+            "step_ms_min": min(turn["step_ms_min"] for turn in turns),
+            "step_ms_max": max(turn["step_ms_max"] for turn in turns),
+        }
+    )
+
+
+def ratios(row: Row, baseline: Row) -> Row:
+    if row["status"] != "ok" or baseline["status"] != "ok":
+        return {"speedup": None, "memory_change": None}
+    return {
+        "speedup": round(baseline["step_ms"] / row["step_ms"], 4),
+        "memory_change": round(row["peak_mib"] / baseline["peak_mib"] - 1, 4),
+    }
