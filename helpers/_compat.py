@@ -62,6 +62,7 @@ RENAMED = {
         "measure_cost": "_compat:measure_cost",
     },
     "benchmark": {name: f"benchmark.comparison:{name}" for name in ("PROFILED", "ratios")},
+    "commands.report": {"loss": "_compat:loss_table"},
     "conversion": {
         "oddity": "conversion.selection:why_not_plain",
         "plan": "_compat:plan",
@@ -135,6 +136,10 @@ def plan(model: Any, precision: str, engine: str, recipe: Any) -> tuple[Any, Any
 
 def measure_cost(copy: Any, report: Any, batch: Any, tokens: int) -> Any:
     return load("assessment.options").measured(copy, report, batch, tokens)["fp8-linears"]
+
+
+def loss_table() -> str:
+    return load("commands.report").by_case(lambda row: f"{row['loss']:.2f}")
 
 
 def rebuild_gelu(kept: Any, slot: Any) -> Any:

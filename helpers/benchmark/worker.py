@@ -31,9 +31,7 @@ from helpers.training.step import EAGER_STEPS, TrainStep, side_stream
 
 READY, ROW = "@ready", "@row "
 LR = 1e-4
-WARM_S = (
-    1.0  # under full load, a card lowers its clock within this time, to keep to its power limit
-)
+WARM_S = 1.0  # a card is a few percent faster in its first second of full load
 ELEMENTWISE = "casts, norms, GELU"
 KINDS = ("attention", "matmul", "optimizer", ELEMENTWISE, "other")
 

@@ -14,9 +14,11 @@ from typing import Any
 
 from helpers import recorded
 from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES
+from helpers.benchmark.comparison import WRONG
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
 from helpers.experiments.llama_convergence import gaps_to_baseline
+from helpers.experiments.single_pass import gaps
 
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -38,14 +40,17 @@ def benchmark() -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def by_case(
-    cell: Callable[[Any], str], cases: Iterable[str] = CASES, sizes: Collection[str] = SIZES
+    cell: Callable[[Any], str],
+    cases: Iterable[str] = CASES,
+    sizes: Collection[str] = SIZES,
+    shown: Collection[str] = ("ok",),  # a row with another status shows that instead
 ) -> str:
     rows = benchmark()
     cases = [case for case in cases if any((case, size) in rows for size in sizes)]
 
     def text(case: str, size: str) -> str:
         row = rows.get((case, size), {"status": "–"})
-        return cell(row) if row["status"] == "ok" else row["status"]
+        return cell(row) if row["status"] in shown else row["status"]
 
     return table(["Case", *sizes], ([f"`{c}`", *(text(c, s) for s in sizes)] for c in cases))
 
@@ -104,9 +109,9 @@ def fp4() -> str:
     finals = {case: [curve[-1] for curve in curves] for case, curves in val_curves("fp4").items()}
 
     def line(case: str) -> list[str]:
-        gaps = [own / base - 1 for own, base in zip(finals[case], finals["bf16"], strict=True)]
+        each = [own / base - 1 for own, base in zip(finals[case], finals["bf16"], strict=True)]
         seeds = ", ".join(f"{loss:.4f}" for loss in finals[case])
-        return [f"`{case}`", seeds, signed(statistics.mean(gaps), 2)]
+        return [f"`{case}`", seeds, signed(statistics.mean(each), 2)]
 
     return table(["Case", "Final, by seed", "Mean gap"], map(line, finals))
 
@@ -124,8 +129,18 @@ def hardware() -> str:
     return f"Recorded on one {found['device']}, with {versions} and torchao {found['torchao']}.\n"
 
 
-def loss() -> str:
-    return by_case(lambda row: f"{row['loss']:.2f}")
+def gradients() -> str:
+    return by_case(lambda row: f"{row['gradient_error']:.1%}", shown=("ok", WRONG))
+
+
+def single_pass() -> str:
+    def line(row: Any) -> list[str]:
+        gap = f"**{signed(row.gap, 2)}** ± {row.margin:.2%}" if row.case != "bf16-te" else "–"
+        return [f"`{row.case}`", row.scored, row.seeds, f"{row.loss:.4f}", gap]
+
+    result = recorded.load("single_pass")
+    heading = ["Case", "Scored in", "Seeds", "Mean loss", "Gap, 95% interval"]
+    return f"The text: {result['text']}.\n\n" + table(heading, map(line, gaps(result).itertuples()))
 
 
 def llama_gaps() -> str:
@@ -148,11 +163,13 @@ def forecast_errors() -> str:
     return table(["Shape", "Way", "GiB", "ms", "Speed"], starmap(line, errors().iterrows()))
 
 
-MAKERS = headline, hardware, speed, memory, loss, profile, convergence, fp4, launch, llama_gaps
+MAKERS = (
+    *(headline, hardware, speed, memory, gradients, profile, convergence, single_pass, fp4),
+    *(launch, llama_gaps, forecast_errors),
+)
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}
 TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_CASES, LLAMA_SIZES) for f in (speed, memory)}
 TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_SIZES) for f in (headline, profile)}
-TABLES["forecast_errors"] = forecast_errors
 
 
 def refreshed(page: str) -> str:

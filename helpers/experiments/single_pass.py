@@ -87,11 +87,12 @@ def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
 
 
 def gaps(result: Result) -> pd.DataFrame:
-    """By how much each FP8 case's held-out loss exceeds that of the BF16 run with its seed."""
-    rows = []
-    for score, scored in ("loss", "in FP8"), ("loss_in_bf16", "in BF16"):
-        losses = pd.DataFrame(result["rows"]).pivot(index="seed", columns="case", values=score)
-        for case in CASES[1:]:
-            own = losses[case] / losses[CASES[0]] - 1
-            rows.append([case, scored, losses[case].mean(), own.mean(), half_interval(own)])
-    return pd.DataFrame(rows, columns=["case", "scored", "loss", "gap", "margin"])
+    """By how much each case's held-out loss exceeds that of the BF16 run with the same seed."""
+    runs, rows = pd.DataFrame(result["rows"]).set_index(["case", "seed"]).sort_index(), []
+    for case in runs.index.unique("case"):
+        scores = {"BF16": "loss"} if case == CASES[0] else {"FP8": "loss", "BF16": "loss_in_bf16"}
+        for scored, key in scores.items():
+            own = runs[key][case] / runs[key][CASES[0]] - 1
+            mean = runs[key][case].mean()
+            rows.append([case, scored, len(own), mean, own.mean(), half_interval(own)])
+    return pd.DataFrame(rows, columns=["case", "scored", "seeds", "loss", "gap", "margin"])

@@ -5,6 +5,9 @@ import pytest
 import helpers
 from helpers import experiments, recorded
 from helpers.__main__ import main
+from helpers.benchmark.cases import BROKEN, CASES, LLAMA_SIZES
+from helpers.benchmark.gradients import MOST_ERROR
+from helpers.commands import report
 from helpers.errors import CourseError
 from helpers.experiments import convergence, fine_tuning
 from helpers.experiments.llama_convergence import gaps_to_baseline
@@ -22,6 +25,20 @@ def trial(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [*experiments.names(), "benchmark"])
 def test_every_result_that_the_notebooks_show_is_from_an_h100(name):
     assert recorded.load(name).label.startswith("recorded on NVIDIA H100")
+
+
+@pytest.mark.parametrize("size", [*report.SIZES, *LLAMA_SIZES])
+def test_all_cases_of_a_size_come_from_one_run(size):
+    rows = [row for row in recorded.load("benchmark")["rows"] if row["size"] == size]
+    assert len(rows) > 5 and len({row["sitting"] for row in rows}) == 1
+
+
+@pytest.mark.parametrize("size", report.SIZES)
+def test_only_the_broken_case_fails_the_check_of_its_gradients(size):
+    rows = report.benchmark()
+    errors = {case: rows[case, size]["gradient_error"] for case in CASES}
+    assert errors.pop(BROKEN) > 1.5 * MOST_ERROR and rows[BROKEN, size]["speedup"] is None
+    assert max(errors.values()) < MOST_ERROR / 2 and errors["fp32"] < 1e-3
 
 
 def test_a_saved_result_comes_back_with_its_source(trial):

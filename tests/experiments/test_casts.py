@@ -1,0 +1,57 @@
+"""Notebook 7 counts the fused kernels' bytes by hand. Here the launches' own tensors do."""
+
+import ast
+import re
+from collections import Counter
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+
+import helpers
+from helpers import recorded
+from helpers.experiments import casts
+
+triton = pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
+NOTEBOOK = Path(__file__).parents[2] / "notebooks/07_memory_and_speed.ipynb"
+SIZE = helpers.Size(width=128, layers=1, heads=2, context=64, batch=5)
+WRITTEN = {"total", "normalized", "out", "rows", "columns", "gelu_columns"}
+
+
+def counted_by_hand():
+    cell = next(c.source for c in nbformat.read(NOTEBOOK, 4).cells if "MOVES = " in c.source)
+    exec(ast.unparse(ast.parse(cell).body[:2]), names := {"wide": SIZE})
+    return names["MOVES"]
+
+
+def test_each_job_moves_the_bytes_that_the_notebook_says(monkeypatch):
+    from helpers.engines.fused import FusedBlock
+
+    launches = []
+
+    def note(kernel, *args, **options):
+        if re.search(casts.OURS, kernel.__name__):
+            launches.append((kernel.__name__, dict(zip(kernel.arg_names, args, strict=False))))
+
+    def matmul(a, b, *scales, out_dtype, use_fast_accum):
+        return torch.empty(len(a), b.shape[1], dtype=out_dtype)
+
+    monkeypatch.setattr(triton.JITFunction, "run", note)
+    monkeypatch.setattr(torch, "_scaled_mm", matmul)
+    monkeypatch.setattr("helpers.engines.launch.VARIANTS", {})
+    x = torch.zeros(SIZE.batch, SIZE.context, SIZE.width, dtype=torch.bfloat16, requires_grad=True)
+    FusedBlock(SIZE, helpers.Recipe())(x).backward(x.detach())
+
+    moved = Counter()
+    for job, (kernel, arguments) in zip(casts.JOBS, launches, strict=True):
+        if arguments.get("branch", True) is None:
+            del arguments["total"]  # it is x itself, and is not written
+        for name, tensor in arguments.items():
+            if torch.is_tensor(tensor) and tensor.numel() >= SIZE.width**2:
+                written = name in WRITTEN and (kernel, name) != ("norm_backward", "normalized")
+                moved[job, written] += tensor.nbytes / x.numel()
+    moves = counted_by_hand()
+    assert moves.keys() == recorded.load("casts")["us"].keys()
+    for job, expected in moves.items():
+        assert (moved[job, False], moved[job, True]) == pytest.approx(expected), job
