@@ -17,8 +17,9 @@ RUN := $(VENV)/bin/python -m
 lab: setup
 	$(RUN) jupyterlab --config docs/lab/config.py
 
+# Most of the time goes to starting processes and to small tensors, which use one core.
 test: setup
-	$(RUN) pytest
+	OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses=2 --dist=worksteal
 
 test-reruns: setup
 	$(RUN) pytest tests/rerun_notebooks.py

@@ -32,7 +32,8 @@ def cut_layers():
         (grad,) = torch.autograd.grad(out.loss, out.hidden_states[index + 1], retain_graph=True)
         saved[index] = weights, out.hidden_states[index].detach(), grad
     FILE.parent.mkdir(parents=True, exist_ok=True)
-    torch.save(saved, FILE)
+    torch.save(saved, partial := FILE.with_suffix(f".{os.getpid()}"))
+    partial.replace(FILE)  # another process of the tests may be looking for it
 
 
 SHAPE = [
