@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -19,7 +19,11 @@ ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 class Worker:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self.job = job
+        self.job, self.cleanup = job, cleanup
+        self.start()
+
+    def start(self) -> None:
+        job, cleanup = self.job, self.cleanup
         self.ready = False  # for a turn
         self.row: dict[str, Any] | None = None
         self.log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
@@ -47,11 +51,15 @@ class Worker:
 
     def take_turn(self, **changes: Any) -> dict[str, Any]:
         """Measure now. A worker that has no result to give repeats why."""
-        if self.ready:
-            self.row = None
-            if self.process.stdin and self.process.poll() is None:
-                print(json.dumps(changes), file=self.process.stdin, flush=True)
+        if self.ready and self.process.stdin:
+            earlier, self.row = self.row, None
+            with suppress(BrokenPipeError):
+                os.write(self.process.stdin.fileno(), f"{json.dumps(changes)}\n".encode())
+            self.listen()
+            if earlier and not self.row and not self.process.wait():  # it takes one turn only
+                self.start()
                 self.listen()
+                return self.take_turn(**changes)
         if self.row is None:
             code = self.process.wait()
             self.log.seek(0)
