@@ -140,7 +140,7 @@ def single_pass() -> str:
 
     result = recorded.load("single_pass")
     heading = ["Case", "Scored in", "Seeds", "Mean loss", "Gap, 95% interval"]
-    return f"The text: {result['text']}.\n\n" + table(heading, map(line, gaps(result).itertuples()))
+    return f"{result['text']}:\n\n" + table(heading, map(line, gaps(result).itertuples()))
 
 
 def llama_gaps() -> str:
