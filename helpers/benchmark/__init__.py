@@ -8,11 +8,20 @@ from typing import Any
 
 from helpers import recorded
 from helpers._compat import STORED
-from helpers.benchmark.cases import ALL_CASES, BASELINE, BROKEN, CASES, LLAMA_CASES, LLAMA_SIZES
-from helpers.benchmark.comparison import WRONG, Row, compare_cases
+from helpers.benchmark.cases import (
+    ALL_CASES,
+    BASELINE,
+    BROKEN,
+    CASES,
+    LLAMA_CASES,
+    LLAMA_SIZES,
+    WRONG,
+)
 from helpers.errors import SettingError, UnavailableError, as_path, at_least, one_of
 from helpers.hardware.machine import default_device, environment
 from helpers.sizes import SIZES
+
+Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from helpers.benchmark.comparison import compare_cases  # or `import helpers` would load it
+
     known: dict[str, Any] = {**SIZES, **LLAMA_SIZES}
     sizes = [known[one_of("size", name, known)] for name in dict.fromkeys(args.sizes)]
     offered = {size: getattr(size, "cases", CASES) for size in sizes}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 BASELINE = "bf16-compiled"
 BROKEN = "fp8-broken"  # wrong on purpose, to prove that the check of the gradients can fail
 REFERENCE = "fp32-gradients"  # a job that is not timed: it gives the right gradients
+WRONG = "wrong gradients"  # the status of a case that fails the check
 # The precision of the output head's matmuls, and the `keep_head` that asks for it.
 HEADS: dict[str, bool | str] = {"bf16": True, "fp8 gradients": "logits", "fp8": False}
 

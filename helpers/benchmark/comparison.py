@@ -8,17 +8,15 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
 
-from helpers.benchmark.cases import BASELINE, REFERENCE, LlamaSize
+from helpers.benchmark import Row
+from helpers.benchmark.cases import BASELINE, REFERENCE, WRONG, LlamaSize
 from helpers.benchmark.gradients import MOST_ERROR, Samples, largest_error
 from helpers.benchmark.runner import Worker, workers
 from helpers.benchmark.worker import Job
 from helpers.sizes import Size
 
-Row = dict[str, Any]
 PROFILED = (BASELINE, "fp8-te", "fp8-fused", "fp8-fused-lean")
-WRONG = "wrong gradients"
 
 
 def compare_cases(
@@ -45,7 +43,8 @@ def alternate(baseline: Worker, others: Iterator[Worker], exact: Samples | None)
         yield row | ratios(row, pooled(turns[-2:]))
     # The profiler comes last, because a process launches kernels more slowly ever after.
     turns.append(checked(baseline.finish(profile=True), exact))
-    yield pooled(turns) | ratios(pooled(turns), pooled(turns))
+    row = pooled(turns)
+    yield row | ratios(row, row)
 
 
 def checked(row: Row, exact: Samples | None) -> Row:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers import recorded
-from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES
-from helpers.benchmark.comparison import WRONG
+from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES, WRONG
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
 from helpers.experiments.llama_convergence import gaps_to_baseline
