@@ -13,7 +13,7 @@ from helpers.benchmark.cases import LLAMA_SIZES
 from helpers.benchmark.llama import random_llama
 from helpers.benchmark.worker import time_by_kind
 
-# Each turn takes a tenth of a first turn longer than the one before, as if the card were warming.
+# Each turn takes longer than the one before, by DRIFT of a first turn, as on a card that warms.
 WORKER = """
 import json, pathlib, sys
 case, log = json.loads(sys.argv[1])["case"], pathlib.Path(sys.argv[0]).with_name("turns")
@@ -28,7 +28,7 @@ for line in sys.stdin:
     turns = log.read_text().split() if log.exists() else []
     log.write_text(" ".join([*turns, case + "+profile" * bool(json.loads(line))]))
     ms, mib = (10, 1000) if case == "bf16-compiled" else (8, 600)
-    ms *= 1 + len(turns) / 10
+    ms *= 1 + len(turns) * DRIFT
     off = {"fp32-gradients": 0, "fp8-broken": BROKEN_BY, "fp8-torchao": -5}.get(case, 0.5)
     row = dict(status="ok", step_ms=ms, step_ms_min=ms, step_ms_max=ms, peak_mib=mib, loss=1)
     print("@row", json.dumps(row | {"gradients": {"w": [3 + off, 4]}}), flush=True)
@@ -39,9 +39,9 @@ for line in sys.stdin:
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "default_device", lambda: "cuda")
 
-    def run(*arguments, crash="nothing", broken_by="5"):
+    def run(*arguments, crash="nothing", broken_by="5", drift="0"):
         script = tmp_path / f"crash={crash}.py"
-        script.write_text(WORKER.replace("BROKEN_BY", broken_by))
+        script.write_text(WORKER.replace("BROKEN_BY", broken_by).replace("DRIFT", drift))
         monkeypatch.setattr(runner, "COMMAND", [sys.executable, str(script)])
         return main(["bench", "--out", str(tmp_path / "out.json"), "--sizes", "mini", *arguments])
 
@@ -63,7 +63,7 @@ def test_rows_carry_ratios_and_out_of_memory_is_a_result(bench, jobs):
 @pytest.mark.parametrize("jobs", ["1", "9"])
 def test_the_baseline_surrounds_each_case_so_that_a_warming_card_favours_none(bench, jobs):
     cases = ["fp32", "fp8-fused", "fp8-fused-lean"]
-    bench("--cases", *cases, "--jobs", jobs)
+    bench("--cases", *cases, "--jobs", jobs, drift="0.1")
     turns, rows = bench.turns(), bench.rows()
     assert turns[2:-1:2] == cases and turns[1:-1:2] == ["bf16-compiled"] * 4
     assert turns[-1] == "bf16-compiled+profile"
@@ -120,7 +120,8 @@ def test_a_crash_is_reported_and_destroys_no_result(bench, capsys):
     before = bench.rows()["fp8-fused"]
     assert bench("--cases", "fp8-fused", "fp32", crash="fp8-fused") == 1
     assert "Segmentation fault" in capsys.readouterr().err
-    assert bench.rows()["fp8-fused"] == before and bench.rows()["fp32"]["speedup"]
+    assert bench.rows()["fp8-fused"]["step_ms"] == bench.rows()["fp32"]["step_ms"] == 8
+    assert bench.rows()["fp8-fused"] == before
 
 
 @pytest.mark.parametrize("content", ['{"rows": [], "environment": {"device": "L4"}}', "notes"])
