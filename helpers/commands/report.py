@@ -129,7 +129,11 @@ def hardware() -> str:
 
 
 def gradients() -> str:
-    return by_case(lambda row: f"{row['gradient_error']:.1%}", shown=("ok", WRONG))
+    def cell(row: dict[str, Any]) -> str:
+        error = row.get("gradient_error")
+        return "not checked" if error is None else f"{error:.1%}"
+
+    return by_case(cell, shown=("ok", WRONG))
 
 
 def single_pass() -> str:

@@ -41,6 +41,13 @@ def test_only_the_broken_case_fails_the_check_of_its_gradients(size):
     assert max(errors.values()) < MOST_ERROR / 2 and errors["fp32"] < 1e-3
 
 
+@pytest.mark.parametrize("check", [{"gradient_error": None}, {}], ids=["no FP32", "released"])
+def test_the_report_takes_a_row_whose_gradients_were_not_checked(trial, check):
+    row = {"size": "mini", "case": "fp8-fused", "status": "ok"} | check
+    recorded.save({"rows": [row]}, recorded.path_of("benchmark"))
+    assert "| `fp8-fused` | not checked | – |" in report.gradients()
+
+
 def test_a_saved_result_comes_back_with_its_source(trial):
     result = recorded.load("trial")
     assert result["rows"] == trial
