@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from launches import noting_launches
 
 import helpers
 from helpers.engines.fp8_tensors import Forms
@@ -46,22 +47,13 @@ def run_the_llama_operations():
 @pytest.fixture(scope="module")
 def launches():
     """For each kernel, the arguments of each variant that the code launches. Nothing runs."""
-    found = {}
-
-    def note(kernel, *args, grid, warmup, **options):
-        kinds = [arg.dtype if torch.is_tensor(arg) else type(arg) is int or arg for arg in args]
-        found.setdefault(kernel, {}).setdefault(repr(kinds), (args, options))
-
-    def matmul(a, b, *scales, out_dtype, use_fast_accum):
-        return torch.empty(len(a), b.shape[1], dtype=out_dtype)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(triton.JITFunction, "run", note)
-        patch.setattr(torch, "_scaled_mm", matmul)
-        patch.setattr("helpers.engines.launch.VARIANTS", {})
-        patch.setattr("helpers.engines.llama.gpu_ops.LAST_SCALES", {})
+    with noting_launches() as noted:
         run_the_gpt_block()
         run_the_llama_operations()
+    found = {}
+    for kernel, args, options in noted:
+        kinds = [arg.dtype if torch.is_tensor(arg) else type(arg) is int or arg for arg in args]
+        found.setdefault(kernel, {}).setdefault(repr(kinds), (args, options))
     return {kernel: list(variants.values()) for kernel, variants in found.items()}
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from launches import noting_launches
 
 import helpers
 from helpers import recorded
 from helpers.experiments import casts
 
-triton = pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
+pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
 NOTEBOOK = Path(__file__).parents[2] / "notebooks/07_memory_and_speed.ipynb"
 SIZE = helpers.Size(width=128, layers=1, heads=2, context=64, batch=5)
 WRITTEN = {"total", "normalized", "out", "rows", "columns", "gelu_columns"}
@@ -25,23 +26,17 @@ def counted_by_hand():
     return names["MOVES"]
 
 
-def test_each_job_moves_the_bytes_that_the_notebook_says(monkeypatch):
+def test_each_job_moves_the_bytes_that_the_notebook_says():
     from helpers.engines.fused import FusedBlock
 
-    launches = []
-
-    def note(kernel, *args, **options):
-        if re.search(casts.OURS, kernel.__name__):
-            launches.append((kernel.__name__, dict(zip(kernel.arg_names, args, strict=False))))
-
-    def matmul(a, b, *scales, out_dtype, use_fast_accum):
-        return torch.empty(len(a), b.shape[1], dtype=out_dtype)
-
-    monkeypatch.setattr(triton.JITFunction, "run", note)
-    monkeypatch.setattr(torch, "_scaled_mm", matmul)
-    monkeypatch.setattr("helpers.engines.launch.VARIANTS", {})
     x = torch.zeros(SIZE.batch, SIZE.context, SIZE.width, dtype=torch.bfloat16, requires_grad=True)
-    FusedBlock(SIZE, helpers.Recipe())(x).backward(x.detach())
+    with noting_launches() as noted:
+        FusedBlock(SIZE, helpers.Recipe())(x).backward(x.detach())
+    launches = [
+        (kernel.__name__, dict(zip(kernel.arg_names, args, strict=False)))
+        for kernel, args, _ in noted
+        if re.search(casts.OURS, kernel.__name__)
+    ]
 
     moved = Counter()
     for job, (kernel, arguments) in zip(casts.JOBS, launches, strict=True):

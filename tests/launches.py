@@ -1,0 +1,25 @@
+"""Run the GPU code's Python on a CPU, to see which kernels it would launch."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+
+@contextmanager
+def noting_launches():
+    """Gives a list of (kernel, arguments, options). No kernel runs, and no matmul."""
+    launches = []
+
+    def note(kernel, *args, grid, warmup, **options):
+        launches.append((kernel, args, options))
+
+    def matmul(a, b, *scales, out_dtype, use_fast_accum):
+        return torch.empty(len(a), b.shape[1], dtype=out_dtype)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("triton.JITFunction.run", note)
+        patch.setattr(torch, "_scaled_mm", matmul)
+        patch.setattr("helpers.engines.launch.VARIANTS", {})
+        patch.setattr("helpers.engines.llama.gpu_ops.LAST_SCALES", {})
+        yield launches
