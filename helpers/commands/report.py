@@ -22,6 +22,12 @@ from helpers.experiments.single_pass import gaps
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
 SIZES = ("mini", "small", "wide", "xl")
+PICTURED = {
+    "wide": "GPT 0.4B",
+    "llama-1b": "Llama 1B",
+    "llama-8b": "Llama 8B",
+    "llama-8b-lora": "Llama 8B\nwith LoRA",
+}
 
 
 def table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
@@ -128,12 +134,12 @@ def hardware() -> str:
     return f"Recorded on one {found['device']}, with {versions} and torchao {found['torchao']}.\n"
 
 
-def gradients() -> str:
+def gradients(*where: Any) -> str:
     def cell(row: dict[str, Any]) -> str:
         error = row.get("gradient_error")
         return "not checked" if error is None else f"{error:.1%}"
 
-    return by_case(cell, shown=("ok", WRONG))
+    return by_case(cell, *where, shown=("ok", WRONG))
 
 
 def single_pass() -> str:
@@ -171,7 +177,9 @@ MAKERS = (
     *(launch, llama_gaps, forecast_errors),
 )
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}
-TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_CASES, LLAMA_SIZES) for f in (speed, memory)}
+TABLES |= {
+    f"llama_{f.__name__}": partial(f, LLAMA_CASES, LLAMA_SIZES) for f in (speed, memory, gradients)
+}
 TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_SIZES) for f in (headline, profile)}
 
 
@@ -186,13 +194,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from helpers import plots
     from helpers.plots import benchmark as figures
-    from helpers.plots import llama
 
     if not all(Path(page).is_file() for page in PAGES):
         raise SettingError("The README and docs/ are not here. Run this in the course's folder.")
     for path in map(Path, PAGES):
         path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
     plots.use_style()
-    figures.headline(recorded.load("benchmark")).savefig("docs/headline.png", dpi=130)
-    llama.headline(recorded.load("benchmark")).savefig("docs/llama.png", dpi=130)
+    result = recorded.load("benchmark")
+    figure = figures.memory_and_speed(result, PICTURED, figures.BARS, "A whole training step")
+    figure.savefig("docs/headline.png", dpi=130)
     return 0

@@ -21,7 +21,7 @@ BARS: dict[str, tuple[str, dict[str, Any]]] = {
     BASELINE: ("BF16, compiled (baseline)", {"color": COLORS["bf16"]}),
     "fp8-te": ("FP8, Transformer Engine", {"color": "white", "ec": COLORS["fp8"], "hatch": "///"}),
     "fp8-torchao": ("FP8, torchao", {"color": "white", "ec": COLORS["fp8"], "hatch": "..."}),
-    "fp8-fused": ("FP8, this course's fused block", {"color": COLORS["fp8"]}),
+    "fp8-fused": ("FP8, this course's fused layers", {"color": COLORS["fp8"]}),
 }
 
 

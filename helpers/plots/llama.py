@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from helpers.benchmark.cases import BASELINE, LLAMA_CASES, LLAMA_SIZES
+from helpers.benchmark.cases import LLAMA_CASES, LLAMA_SIZES
 from helpers.experiments.llama_convergence import gaps_to_baseline
-from helpers.plots import COLORS, NEUTRALS, benchmark, table
+from helpers.plots import COLORS, benchmark, table
+from helpers.plots.training import intervals
 from helpers.recorded import Result
 
 SIZES = {
@@ -19,16 +20,10 @@ SIZES = {
     "llama-8b": "8B\n4k tokens",
     "llama-8b-lora": "8B, LoRA\n4k tokens",
 }
-BARS = {
-    BASELINE: benchmark.BARS[BASELINE],
-    "fp8-te": benchmark.BARS["fp8-te"],
-    "fp8-torchao": ("FP8, torchao", {"color": "white", "ec": COLORS["fp8"], "hatch": "..."}),
-    "fp8-fused": ("FP8, this course's fused layer", {"color": COLORS["fp8"]}),
-}
 
 
 def headline(result: Result) -> Figure:
-    return benchmark.memory_and_speed(result, SIZES, BARS, "A Llama fine-tuning step")
+    return benchmark.memory_and_speed(result, SIZES, benchmark.BARS, "A Llama fine-tuning step")
 
 
 def every_case(result: Result) -> None:
@@ -77,12 +72,8 @@ def gaps(fine_tuning: Result, from_scratch: Result) -> None:
     figure, panels = plt.subplots(len(groups), sharex=True, figsize=(8, 6), height_ratios=heights)
     for axes, (title, rows) in zip(panels, groups, strict=True):
         labels = [f"keep_head={value!r}".replace("'", '"') for value in rows.keep_head]
-        axes.errorbar(rows.gap, labels, xerr=rows.margin, fmt="o", color=COLORS["fp8"], capsize=3)
-        for label, seeds in zip(labels, rows.seeds, strict=True):
-            axes.plot(seeds, [label] * len(seeds), "|", color=NEUTRALS[4], markersize=11)
-        axes.axvline(0, color=COLORS["bf16"])
-        axes.set(title=title, ylim=(len(rows) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=1))
+        intervals(axes, dict(zip(labels, rows.seeds, strict=True)))
+        axes.set_title(title)
     axes.set_xlabel("held-out loss above the plain run's: the seeds, their mean, its 95% interval")
     figure.suptitle(f"SmolLM2: emulated, {fine_tuning.label}\nSmall Llama: {from_scratch.label}")
     plt.show()

@@ -6,9 +6,12 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
 
 from helpers.analysis.diagnostics import ScaleTrace
+from helpers.analysis.validation import half_interval
 from helpers.numerics.formats import FORMATS
 from helpers.plots import BROKEN, COLORS, NEUTRALS, table
 from helpers.recorded import Result
@@ -55,6 +58,27 @@ def paired(rows: Sequence[Row], title: str) -> None:
     right.set(title="The gap, beside the noise", xlabel="step", ylim=(-reach, reach))
     right.set_ylabel("difference in loss (%); up is worse")
     right.legend(loc="lower left")
+    figure.suptitle(title)
+    plt.show()
+
+
+def intervals(ax: Axes, gaps: Mapping[str, Sequence[float]]) -> None:
+    """A row for each list of paired gaps: the gaps, their mean, and its 95% interval."""
+    for label, own in gaps.items():
+        mean, margin = np.mean(own), half_interval(own)
+        ax.errorbar([mean], [label], xerr=margin, fmt="o", color=COLORS["fp8"], capsize=3)
+        ax.plot(own, [label] * len(own), "|", color=NEUTRALS[4], markersize=11)
+    ax.axvline(0, color=COLORS["bf16"])
+    ax.set_ylim(len(gaps) - 0.5, -0.5)
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=1))
+
+
+def gaps(cases: Mapping[str, Sequence[float]], title: str) -> None:
+    figure, ax = plt.subplots(figsize=(8, 1.3 + 0.5 * len(cases)))
+    intervals(ax, cases)
+    texts = [f"{np.mean(own):+.2%} ± {half_interval(own):.2%}" for own in cases.values()]
+    ax.secondary_yaxis("right").set_ticks(range(len(cases)), texts)
+    ax.set_xlabel("held-out loss above BF16's: each pair, their mean, its 95% interval")
     figure.suptitle(title)
     plt.show()
 
