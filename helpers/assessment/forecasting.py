@@ -49,7 +49,7 @@ WAYS = {
         copies=lambda size: 2,
         traffic=(22.2, 4.4),
         adapter_traffic=0,
-        launch_ms=6.4,
+        launch_ms=5.7,
     ),
     "fp8-torchao": Way(
         saved=lambda width, q, k, mlp: 4 * width + 4 * q + 4 * k + 4 * mlp,

@@ -1,15 +1,16 @@
 import copy
+import itertools
 
 import pytest
 
 import helpers
 from helpers import experiments, recorded
 from helpers.__main__ import main
-from helpers.benchmark.cases import BROKEN, CASES, LLAMA_SIZES
+from helpers.benchmark.cases import BASELINE, BROKEN, CASES, LLAMA_SIZES
 from helpers.benchmark.gradients import MOST_ERROR
 from helpers.commands import report
 from helpers.errors import CourseError
-from helpers.experiments import convergence, fine_tuning
+from helpers.experiments import convergence, fine_tuning, single_pass
 from helpers.experiments.llama_convergence import gaps_to_baseline
 from helpers.serving import smollm
 
@@ -33,12 +34,24 @@ def test_all_cases_of_a_size_come_from_one_run(size):
     assert len(rows) > 5 and len({row["sitting"] for row in rows}) == 1
 
 
-@pytest.mark.parametrize("size", report.SIZES)
+@pytest.mark.parametrize("size", [*report.SIZES, *LLAMA_SIZES])
 def test_only_the_broken_case_fails_the_check_of_its_gradients(size):
-    rows = report.benchmark()
-    errors = {case: rows[case, size]["gradient_error"] for case in CASES}
+    rows, cases = report.benchmark(), LLAMA_SIZES[size].cases if size in LLAMA_SIZES else CASES
+    errors = {case: rows[case, size]["gradient_error"] for case in cases}
     assert errors.pop(BROKEN) > 1.5 * MOST_ERROR and rows[BROKEN, size]["speedup"] is None
-    assert max(errors.values()) < MOST_ERROR / 2 and errors["fp32"] < 1e-3
+    assert max(errors.values()) < MOST_ERROR / 2
+    assert errors[BASELINE] < 0.05 and errors.get("fp32", 0) < 1e-3
+
+
+def test_the_single_pass_shows_what_the_course_says_of_it():
+    result = recorded.load("single_pass")
+    runs = {(row["case"], row["seed"]) for row in result["rows"]}
+    assert runs == set(itertools.product(single_pass.CASES, single_pass.SEEDS))
+    gaps = single_pass.gaps(result).set_index(["scored", "case"]).drop("bf16-te", level="case")
+    assert (gaps.margin < 0.0025).all() and (gaps.gap > gaps.margin).all()
+    assert ((gaps.gap - 0.0025).abs() < gaps.margin).all()
+    assert gaps.gap["FP8"].between(0.003, 0.004).all()
+    assert (gaps.gap["BF16"] / gaps.gap["FP8"]).between(0.4, 0.6).all()
 
 
 @pytest.mark.parametrize("check", [{"gradient_error": None}, {}], ids=["no FP32", "released"])
