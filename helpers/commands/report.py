@@ -134,12 +134,12 @@ def hardware() -> str:
     return f"Recorded on one {found['device']}, with {versions} and torchao {found['torchao']}.\n"
 
 
-def gradients(*where: Any) -> str:
+def gradients(cases: Iterable[str] = CASES, sizes: Collection[str] = SIZES) -> str:
     def cell(row: dict[str, Any]) -> str:
         error = row.get("gradient_error")
         return "not checked" if error is None else f"{error:.1%}"
 
-    return by_case(cell, *where, shown=("ok", WRONG))
+    return by_case(cell, cases, sizes, shown=("ok", WRONG))
 
 
 def single_pass() -> str:
