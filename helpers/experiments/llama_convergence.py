@@ -22,8 +22,8 @@ from helpers.benchmark.cases import HEADS, LLAMA_CASES, LlamaSize
 from helpers.benchmark.llama import random_llama
 from helpers.conversion.converter import convert
 from helpers.errors import one_of
-from helpers.experiments.convergence import SEEDS
 from helpers.experiments.fine_tuning import held_out_loss, train_on
+from helpers.experiments.single_pass import SEEDS
 from helpers.recorded import Result
 
 SIZE = LlamaSize("small Llama", 512, 1536, 6, 8, 4, 24, 512, vocabulary=8192, tied=True)
