@@ -23,10 +23,11 @@ CASES = {BASELINE if way == "bf16" else way: way for way in WAYS}
 
 
 def measure() -> dict[str, Any]:
-    jobs = [Job(size, case, 3) for size in UNSEEN for case in size.cases if case in CASES]
-    kept, rows = ("size", "case", "status", "step_ms", "peak_mib"), []
-    for row in run_jobs([job for job in jobs if job.case != "bf16-lean"], together=len(jobs)):
-        rows.append({key: row[key] for key in kept})
+    cases = [(size, case) for size in UNSEEN for case in size.cases if case in CASES]
+    jobs = [Job(size, case, 3, profile=True) for size, case in cases if case != "bf16-lean"]
+    kept, rows = ("size", "case", "status", "step_ms", "peak_mib", "profile_ms"), []
+    for row in run_jobs(jobs, together=len(jobs)):
+        rows.append({key: row.get(key) for key in kept})
         print(*rows[-1].values(), flush=True)
     return {"rows": rows}
 
