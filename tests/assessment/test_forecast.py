@@ -6,6 +6,7 @@ import transformers as hf
 from llama_checks import small, with_lora
 
 import helpers
+from helpers import recorded
 from helpers.benchmark.cases import LLAMA_SIZES
 from helpers.benchmark.llama import config_of
 from helpers.errors import SettingError
@@ -23,6 +24,13 @@ def test_it_agrees_with_the_recorded_steps(unseen):
     assert (found["forecast gib"] / found["gib"] - 1).abs().max() < 0.1
     misses = found.index[(found["forecast speed"] - found["speed"]).abs() > 0.1]
     assert set(misses) <= {("Llama 3.2 3B", "fp8-te")}  # docs/results.md reports this one
+
+
+def test_the_one_miss_comes_from_waiting_and_not_from_the_kernels():
+    rows = recorded.load("forecast_check")["rows"]
+    (row,) = (row for row in rows if (row["size"], row["case"]) == ("Llama 3.2 3B", "fp8-te"))
+    kernels_ms, told = sum(row["profile_ms"].values()), errors().loc["Llama 3.2 3B", "fp8-te"]
+    assert kernels_ms == pytest.approx(told["forecast ms"], rel=0.05)
 
 
 def test_a_config_a_folder_and_any_model_give_one_answer(tmp_path, monkeypatch):
