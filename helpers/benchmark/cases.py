@@ -23,6 +23,7 @@ class Case:
     liger: bool = False
     head: str = "bf16"  # one of HEADS
     scaled: bool = True  # otherwise, the first step's gradients are cast with a scale of 1
+    split_qkv: bool = False  # avoid a slow path of TE's: see experiments/te_split.py
 
 
 CASES = {
@@ -41,6 +42,7 @@ CASES = {
     "fp8-fused-lean": Case("fp8", "fused", optimizer="adamw-8bit"),
     BROKEN: Case("fp8", "fused", scaled=False),
 }
+TE_SPLIT = {"fp8-te-split": Case("fp8", "te", "delayed", split_qkv=True)}  # recorded apart
 LLAMA_CASES = {
     "bf16-compiled": Case("bf16", compile=True),
     "bf16-lean": Case("bf16", compile=True, optimizer="lean"),

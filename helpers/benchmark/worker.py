@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from helpers.analysis.measure import kernel_times, kind_of
-from helpers.benchmark.cases import CASES, LLAMA_CASES, REFERENCE, Case, LlamaSize
+from helpers.benchmark.cases import CASES, LLAMA_CASES, REFERENCE, TE_SPLIT, Case, LlamaSize
 from helpers.benchmark.gradients import Samples, sampling
 from helpers.benchmark.llama import LlamaStep, fp32_llama, stop_measuring
 from helpers.data.batches import Batch
@@ -68,6 +68,9 @@ def make_model(size: Size, case: Case) -> GPT:
     model = GPT(size, choice, choice.recipe, draw_on=choice.device)  # the CPU would take seconds
     for index in range(size.layers):
         model.block(index).recompute = case.recompute
+        if case.split_qkv:  # TE changes path if Q and K have norms, even ones that do nothing
+            attention = vars(model.block(index))["layer"].self_attention
+            attention.q_norm = attention.k_norm = torch.nn.Identity()
     if case.torchao:
         try:
             from torchao.float8 import convert_to_float8_training
@@ -154,7 +157,7 @@ def measure(job: Job) -> dict[str, Any]:
         batch = prepare(job.size, None, job.cap_gib)
         wait_for_turn()
         return {"status": "ok", "gradients": exact_gradients(job.size, batch)}
-    case = (LLAMA_CASES if isinstance(job.size, LlamaSize) else CASES)[job.case]
+    case = (LLAMA_CASES if isinstance(job.size, LlamaSize) else CASES | TE_SPLIT)[job.case]
     batch = prepare(job.size, case, job.cap_gib)
     step = make_step(job.size, case)
     if case.scaled:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers import recorded
-from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES, WRONG
+from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES, TE_SPLIT, WRONG
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
 from helpers.experiments.llama_convergence import gaps_to_baseline
@@ -40,8 +40,8 @@ def signed(share: float, digits: int = 0) -> str:
     return f"{share:+.{digits}%}".replace("-", "−")
 
 
-def benchmark() -> dict[tuple[str, str], dict[str, Any]]:
-    return {(row["case"], row["size"]): row for row in recorded.load("benchmark")["rows"]}
+def benchmark(name: str = "benchmark") -> dict[tuple[str, str], dict[str, Any]]:
+    return {(row["case"], row["size"]): row for row in recorded.load(name)["rows"]}
 
 
 def by_case(
@@ -49,8 +49,9 @@ def by_case(
     cases: Iterable[str] = CASES,
     sizes: Collection[str] = SIZES,
     shown: Collection[str] = ("ok",),  # a row with another status shows that instead
+    source: str = "benchmark",
 ) -> str:
-    rows = benchmark()
+    rows = benchmark(source)
     cases = [case for case in cases if any((case, size) in rows for size in sizes)]
 
     def text(case: str, size: str) -> str:
@@ -65,12 +66,16 @@ def headline(sizes: Collection[str] = SIZES) -> str:
     return by_case(lambda r: f"{r['speedup']:.2f}×, {signed(r['memory_change'])}", cases, sizes)
 
 
-def speed(*where: Any) -> str:
+def speed(*where: Any, **options: Any) -> str:
     def cell(row: dict[str, Any]) -> str:
         spread = f"{row['step_ms_min']:.1f}–{row['step_ms_max']:.1f}"
         return f"{row['step_ms']:.1f} ({spread}) **{row['speedup']:.2f}×**"
 
-    return by_case(cell, *where)
+    return by_case(cell, *where, **options)
+
+
+def te_split() -> str:
+    return speed([BASELINE, "fp8-te", *TE_SPLIT, "fp8-fused"], source="te_split")
 
 
 def memory(*where: Any) -> str:
@@ -174,7 +179,7 @@ def forecast_errors() -> str:
 
 MAKERS = (
     *(headline, hardware, speed, memory, gradients, profile, convergence, single_pass, fp4),
-    *(launch, llama_gaps, forecast_errors),
+    *(te_split, launch, llama_gaps, forecast_errors),
 )
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}
 TABLES |= {

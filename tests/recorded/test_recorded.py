@@ -61,6 +61,16 @@ def test_the_report_takes_a_row_whose_gradients_were_not_checked(trial, check):
     assert "| `fp8-fused` | not checked | – |" in report.gradients()
 
 
+@pytest.mark.parametrize("size", report.SIZES)
+def test_tes_other_split_changes_only_the_time_of_its_other_kernels(size):
+    rows = report.benchmark("te_split")
+    usual, split = rows["fp8-te", size], rows["fp8-te-split", size]
+    assert split["peak_mib"] == pytest.approx(usual["peak_mib"], abs=1)
+    assert split["gradient_error"] == pytest.approx(usual["gradient_error"], abs=0.002)
+    assert split["profile_ms"].pop("other") < 0.6 * usual["profile_ms"].pop("other")
+    assert split["profile_ms"] == pytest.approx(usual["profile_ms"], rel=0.05)
+
+
 def test_a_saved_result_comes_back_with_its_source(trial):
     result = recorded.load("trial")
     assert result["rows"] == trial
