@@ -13,6 +13,7 @@ from helpers.benchmark.cases import (
     BASELINE,
     BROKEN,
     CASES,
+    GPT_SIZES,
     LLAMA_CASES,
     LLAMA_SIZES,
     WRONG,
@@ -25,13 +26,12 @@ Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sizes = ["mini", "small", "wide", "xl"]
     add = parser.add_argument
     add(
         "--sizes",
         nargs="+",
-        default=sizes,
-        help=f"default: {' '.join(sizes)}; also {' '.join(LLAMA_SIZES)}",
+        default=list(GPT_SIZES),
+        help=f"default: {' '.join(GPT_SIZES)}; also {' '.join(LLAMA_SIZES)}",
     )
     add("--cases", nargs="+", help=f"default: all that a size has, of {' '.join(ALL_CASES)}")
     add("--repeats", type=int, default=5, help="timed repeats of three steps each (default: 5)")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+GPT_SIZES = ("mini", "small", "wide", "xl")  # of helpers.SIZES
 BASELINE = "bf16-compiled"
 BROKEN = "fp8-broken"  # wrong on purpose, to prove that the check of the gradients can fail
 REFERENCE = "fp32-gradients"  # a job that is not timed: it gives the right gradients

@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from itertools import islice
 
 from helpers.benchmark import Row
-from helpers.benchmark.cases import BASELINE, REFERENCE, WRONG, LlamaSize
+from helpers.benchmark.cases import BASELINE, REFERENCE, TE_SPLIT, WRONG, LlamaSize
 from helpers.benchmark.gradients import MOST_ERROR, Samples, largest_error
 from helpers.benchmark.runner import Worker, workers
 from helpers.benchmark.worker import Job
 from helpers.sizes import Size
 
-PROFILED = (BASELINE, "fp8-te", "fp8-te-split", "fp8-fused", "fp8-fused-lean")
+PROFILED = (BASELINE, "fp8-te", *TE_SPLIT, "fp8-fused", "fp8-fused-lean")
 
 
 def compare_cases(

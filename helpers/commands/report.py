@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from helpers import recorded
-from helpers.benchmark.cases import BASELINE, CASES, LLAMA_CASES, LLAMA_SIZES, TE_SPLIT, WRONG
+from helpers.benchmark.cases import BASELINE, CASES, GPT_SIZES, LLAMA_CASES, LLAMA_SIZES, WRONG
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
 from helpers.experiments.llama_convergence import gaps_to_baseline
 from helpers.experiments.single_pass import gaps
+from helpers.experiments.te_split import COMPARED
 
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
-SIZES = ("mini", "small", "wide", "xl")
+SIZES = GPT_SIZES
 PICTURED = {
     "wide": "GPT 0.4B",
     "llama-1b": "Llama 1B",
@@ -75,7 +76,7 @@ def speed(*where: Any, **options: Any) -> str:
 
 
 def te_split() -> str:
-    return speed([BASELINE, "fp8-te", *TE_SPLIT, "fp8-fused"], source="te_split")
+    return speed([BASELINE, *COMPARED], source="te_split")
 
 
 def memory(*where: Any) -> str:

@@ -8,15 +8,16 @@ the three. TE's other way, which it uses with rotary positions or grouped keys, 
 from typing import Any
 
 from helpers.benchmark import describe
-from helpers.benchmark.cases import TE_SPLIT
+from helpers.benchmark.cases import GPT_SIZES, TE_SPLIT
 from helpers.benchmark.comparison import compare_cases
 from helpers.sizes import SIZES
 
+COMPARED = ("fp8-te", *TE_SPLIT, "fp8-fused")
+
 
 def measure() -> dict[str, Any]:
-    names, rows = ["fp8-te", *TE_SPLIT, "fp8-fused"], []
-    sizes = [SIZES[name] for name in ("mini", "small", "wide", "xl")]
-    for row in compare_cases(dict.fromkeys(sizes, names), repeats=5, together=20):
+    rows = []
+    for row in compare_cases({SIZES[name]: COMPARED for name in GPT_SIZES}, repeats=5, together=20):
         print(describe(row), flush=True)
         rows.append(row)
     return {"rows": rows}
