@@ -21,5 +21,4 @@ def noting_launches():
         patch.setattr("triton.JITFunction.run", note)
         patch.setattr(torch, "_scaled_mm", matmul)
         patch.setattr("helpers.engines.launch.VARIANTS", {})
-        patch.setattr("helpers.engines.llama.gpu_ops.LAST_SCALES", {})
         yield launches

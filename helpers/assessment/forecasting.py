@@ -84,6 +84,7 @@ class Step:
     checkpointing: bool = False
     store_frozen: bool = False  # for the fused ways, as in `convert`
     fp8_head_grads: bool = True  # likewise: keep_head="logits"
+    masters: bool = False  # whether 16-bit weights that train get FP32 masters, except when lean
 
     def ways(self, gpu: Gpu) -> list[str]:
         """Those that can train this model on this GPU."""
@@ -96,6 +97,9 @@ class Step:
         }
         return [way for way in WAYS if all(possible.get(word, True) for word in way.split("-"))]
 
+    def bytes_a_weight(self, name: str) -> int:
+        return 4 if self.masters and self.trained and "lean" not in name else self.weight_bytes
+
     @property
     def tables(self) -> int:
         return self.shape.table_weights * (1 if self.shape.tied else 2)
@@ -106,7 +110,8 @@ class Step:
 
     def memory(self, name: str) -> dict[str, float]:
         """Bytes at the step's peak, which comes at the start of backward or at its end."""
-        shape, size, fused, lean = self.shape, self.weight_bytes, "fused" in name, "lean" in name
+        shape, size = self.shape, self.bytes_a_weight(name)
+        fused, lean = "fused" in name, "lean" in name
         way = BF16 if self.adapter_weights and not fused else WAYS[name]  # adapters keep inputs
         stored = (1 - self.trained) * shape.block_weights * (fused and self.store_frozen)
         state = {
@@ -146,9 +151,9 @@ class Step:
         attention = (2 * forward + 5 * self.reached) * self.context * shape.heads * shape.head
         outputs = self.tokens * sum(outputs * count for _, outputs, count in shape.matrices)
         moved = (way.traffic[0] + lora * way.adapter_traffic) * outputs
-        moved += way.traffic[1] * self.weight_bytes * shape.block_weights
+        moved += way.traffic[1] * self.bytes_a_weight(name) * shape.block_weights
         moved = passes * moved + 8 * self.tokens * shape.vocabulary
-        optimizer = OPTIMIZER_TRAFFIC["lean" if "lean" in name else self.weight_bytes]
+        optimizer = OPTIMIZER_TRAFFIC["lean" if "lean" in name else self.bytes_a_weight(name)]
         bandwidth = REACHED["memory"] * gpu.tb_per_s * 1e9
         attention_flops = REACHED["attention"] * gpu.tflops["bf16"] * 1e9
         parts = {
@@ -183,11 +188,13 @@ def forecast(
     lora_rank: int | None = None,
     *,
     checkpointing: bool = False,
+    masters: bool = True,
 ) -> pd.DataFrame:
     """Estimate a training step on one GPU, with a row for each way to train that could run there.
 
     config: a transformers config, a model's name or folder, or a model. No weight is read.
-    weights: "fp32" master weights, or "bf16".
+    weights: the dtype that the model is loaded in, "fp32" or "bf16".
+    masters: as in `convert`, BF16 weights that train get FP32 masters. The lean rows need none.
     lora_rank: freeze the model, and put adapters of this rank on the blocks' linear layers.
 
     The rows are the benchmark's cases, so "bf16" is compiled, and every row has a chunked loss.
@@ -208,5 +215,6 @@ def forecast(
         adapter_weights=adapters,
         checkpointing=bool(checkpointing),
         store_frozen=True,
+        masters=bool(masters),
     )
     return step.table(gpu)

@@ -5,7 +5,6 @@ import gc
 import glob
 import math
 import random
-import warnings
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +17,9 @@ from torch.utils._pytree import tree_map
 
 from helpers.conversion.converter import convert
 from helpers.conversion.decoder import ChunkedLoss
+from helpers.conversion.masters import SIXTEEN_BITS, give_masters
 from helpers.conversion.report import Report
+from helpers.conversion.whole import mark_whole_models
 from helpers.errors import SettingError
 from helpers.hardware.machine import detect
 from helpers.numerics.recipes import Recipe
@@ -26,7 +27,6 @@ from helpers.randomness import private_random_state
 
 Loss = Callable[[Any, Any], Tensor]
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
-SIXTEEN_BITS = torch.bfloat16, torch.float16
 OPTIMIZER = "Pass a function of the weights, such as optimizer=lambda w: torch.optim.AdamW(w)."
 
 
@@ -80,11 +80,12 @@ def moved(part: Any, device: torch.device, widen: bool = False) -> Any:
 
 
 class ModelCopy:
-    """Holds the copy. The original is only ever read. `fusion` is for `convert`."""
+    """Holds the copy. The original is only ever read. The settings are for `convert`."""
 
     def __init__(
-        self, model: nn.Module, loss: Loss, optimizer: MakeOptimizer, **fusion: Any
+        self, model: nn.Module, loss: Loss, optimizer: MakeOptimizer, masters: bool = True, **fusion: Any
     ) -> None:
+        self.masters = masters
         self.original, self.compute_loss, self.make_optimizer = model, loss, optimizer
         self.fusion, self.device = fusion, next(model.parameters()).device
         on_gpu = self.device.type == "cuda"
@@ -95,13 +96,15 @@ class ModelCopy:
         self.renew()
 
     def renew(self) -> None:
-        """A fresh copy of the original, with no conversion."""
+        """A fresh copy of the original, with no conversion. Every run has the same master weights."""
         self.model: Any = None
         self.widened = False
         if self.device.type == "cuda":
             gc.collect()  # the last copy must go first
         try:
             self.model, _ = convert(copy.deepcopy(self.original), "fp32")
+            if self.masters:
+                mark_whole_models(self.model, give_masters(self.model)[0], converted=False)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, AssertionError) as error:
@@ -116,7 +119,7 @@ class ModelCopy:
         baseline = "fp32" if self.native_bf16 else "bf16"  # autocast, or else emulation
         precision = recipe.precision if recipe else baseline
         keep = [glob.escape(name) for name, _ in self.model.named_modules() if name in keep]
-        options = {"keep_head": False} | (self.fusion if recipe else {})
+        options = {"keep_head": False, "masters": self.masters} | (self.fusion if recipe else {})
         return convert(self.model, precision, engine, recipe=recipe, keep=keep, **options)[1]
 
     @contextmanager
@@ -164,8 +167,7 @@ class ModelCopy:
 
     def widen(self) -> None:
         """Take all rounding out: any conversion, 16-bit weights, and a loss's own autocast."""
-        with warnings.catch_warnings(action="ignore"):  # that stored weights stay rounded
-            convert(self.model, "fp32")
+        convert(self.model, "fp32")
         if self.can_widen and not self.widened:
             # Not `float()`, which would narrow FP64.
             self.model._apply(lambda t: t.float() if t.dtype in SIXTEEN_BITS else t)

@@ -89,7 +89,7 @@ def step_of(copy: ModelCopy, report: Report, work: Workload, tokens: int) -> Ste
         shape = Shape.of(model)
     except CourseError:
         return None
-    if not (report.fused or convert(copy.model, fuse=True)[1].fused):  # as with DoRA
+    if not (report.fused or convert(copy.model, fuse=True, masters=False)[1].fused):  # as with DoRA
         shape = replace(shape, fusable=False)
     if not hasattr(model, "lm_head"):  # a classifier, say
         shape = replace(shape, vocabulary=0)

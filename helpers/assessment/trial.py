@@ -49,6 +49,7 @@ def assess(
     keep_head: bool | str = True,
     fuse: bool = False,
     store_frozen: bool = False,
+    masters: bool = True,
     steps: int = 10,
     seeds: int = 3,
     lr: float = LR,
@@ -58,11 +59,12 @@ def assess(
 ) -> Verdict:
     """Try FP8 on a copy of the model, where it sits. The model itself is left untouched.
 
-    The copy has the model's own dtype, frozen weights, adapters and activation checkpointing.
+    The copy has the model's own frozen weights, adapters and activation checkpointing.
 
     batches: three or more. The last quarter is held out, and the rest is trained on.
     loss: `loss(model, batch)`. By default a batch is token ids, (inputs, targets) or a dict.
     engine, recipe, keep, keep_head, fuse, store_frozen: as in `convert`.
+    masters: as in `convert`, for the BF16 runs too.
     steps, seeds: each seed trains in BF16, in FP8 and in FP32, on the same batches.
     lr, optimizer: AdamW's rate, or a function from the parameters to another optimizer.
     tolerance: the share by which FP8's held-out loss may exceed BF16's.
@@ -82,10 +84,11 @@ def assess(
     train, held_out = data[:-held], data[-held:]
     settings: dict[str, Any] = {"keep_head": keep_head, "fuse": fuse, "store_frozen": store_frozen}
     keep = [keep] if isinstance(keep, str) else list(keep or ())
-    attempt: Any = partial(convert, engine=engine, recipe=get_recipe(recipe, "fp8"), **settings)
+    recipe = get_recipe(recipe, "fp8")
+    attempt: Any = partial(convert, engine=engine, recipe=recipe, masters=masters, **settings)
     remedy = "It holds a second copy. Pass smaller batches, or size the run with helpers.forecast."
     with explain_out_of_memory("assessing the model", remedy), torch.inference_mode(False):
-        copy = ModelCopy(model, loss, optimizer, **settings if fuse else {})
+        copy = ModelCopy(model, loss, optimizer, masters, **settings if fuse else {})
         _, report = attempt(copy.model, keep=keep)
         copy.renew()
         with copy.seeded(0), torch.enable_grad():
@@ -196,7 +199,7 @@ def sides(report: Report) -> dict[str, tuple[Recipe | None, dict[str, str], str]
 
 
 def first_scores(copy: ModelCopy, report: Report, held_out: list[Any]) -> dict[str, float]:
-    """The held-out loss before training. The two differ only if weights are stored in FP8."""
+    """The held-out loss before training. It is scored with no rounding, so both start alike."""
     start = {}
     try:
         for name, side in sides(report).items():

@@ -138,8 +138,9 @@ class LlamaStep:
         if size.lora_rank:
             self.model = with_lora(llama, size.lora_rank)
         if case.engine == "fused":
-            keep_head, frozen = HEADS[case.head], bool(size.lora_rank)
-            convert(self.model, "fp8", "fused", keep_head=keep_head, fuse=True, store_frozen=frozen)
+            # Every case trains the weights in the size's own dtype.
+            options: Any = {"keep_head": HEADS[case.head], "store_frozen": bool(size.lora_rank)}
+            convert(self.model, "fp8", "fused", fuse=True, masters=False, **options)
         else:
             body.embed_tokens.register_forward_hook(lambda _, __, out: out.bfloat16())
             chunk_loss(llama, "fused")
@@ -184,4 +185,4 @@ def stop_measuring() -> None:
     """Break the fused layer, in this process: its gradients get a scale of 1, and underflow."""
     from helpers.engines.llama import gpu_ops
 
-    vars(gpu_ops)["measure"] = lambda size, source, *_: source[0].new_ones((), dtype=torch.float32)
+    vars(gpu_ops)["measure"] = lambda x, *_: x.new_ones((), dtype=torch.float32)

@@ -8,24 +8,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from helpers.conversion.decoder import ChunkedFp8Head, ChunkedHead, head_layers
-from helpers.conversion.frozen import StoredLinear
+from helpers.conversion.architectures import head_layers
+from helpers.conversion.decoder import ChunkedFp8Head, ChunkedHead
 from helpers.conversion.fusion import Fusion
 from helpers.conversion.linears import Converted, switch
+from helpers.conversion.masters import give_masters
 from helpers.conversion.mixins import Mixin, is_sharded, mix_in, restore
 from helpers.conversion.report import Layer, Report, out_of_reach
 from helpers.conversion.roles import is_linear
 from helpers.conversion.selection import (
     SHARDED,
+    is_quantized,
     matching,
     reasons_to_leave,
     shape_of,
     why_not_aligned,
 )
+from helpers.conversion.trl import OWN_HEAD, has_trl_head
+from helpers.conversion.whole import autocast_dtype_of, mark_whole_models
 from helpers.engines.llama.lora import base_of
 from helpers.errors import SettingError, check_is_model
 from helpers.hardware.choice import Choice, choose
-from helpers.numerics.recipes import RECIPES, Recipe
+from helpers.numerics.recipes import PLAIN_PRECISIONS, RECIPES, Recipe
 
 
 def convert(
@@ -38,22 +42,25 @@ def convert(
     keep_head: bool | str = True,
     fuse: bool = False,
     store_frozen: bool = False,
+    masters: bool = True,
 ) -> tuple[Any, Report]:
     """Switch the model's linear layers to `precision`, in place. Returns the model and a report.
 
-    Parameters, their names and hooks stay as they are, so optimizers and checkpoints carry over.
-    Move the model to its device first: off an FP8 GPU, the layers are emulated.
+    The parameters stay the same objects, with their names and hooks, so checkpoints carry over.
+    The layers run real kernels whenever the model is on an FP8 GPU, and are emulated elsewhere.
 
     precision: "fp8", "nvfp4" or "mxfp4". "bf16" and "fp16" are emulated, as baselines.
-        "fp32" undoes a conversion, as does "auto" on a device without FP8 kernels.
+        "fp32" undoes a conversion, as does "auto" on a machine without FP8 kernels.
     recipe: for FP8, "current" by default. It keeps no state, so there is no cold start.
     keep: modules to leave alone, with everything in them: names, or patterns such as "*.fc2".
     keep_head: leave the layer that is taken to be the output head. With `fuse`, "logits" keeps
         only its logits out of FP8, where they lose most, and converts its gradients' matmuls.
     fuse: in a Llama, Mistral, Qwen2 or Qwen3, fuse each decoder layer and save its activations in
         FP8. In training, a call with `labels` then returns the loss, and None for the logits.
-    store_frozen: with `fuse`, hold frozen weights in FP8 only. This cannot be undone: converting
-        again gives them back their dtype, but not the digits that the rounding took.
+    store_frozen: with `fuse`, the GPU holds frozen weights in FP8 only. The originals move to the
+        CPU's memory, for saving, merging and undoing.
+    masters: 16-bit weights that train become FP32 master weights, or they would lose small updates.
+        The model goes on computing in 16 bits. False leaves them, for `lean_optimizer`.
     """
     check_is_model(model)
     if isinstance(model, torch.jit.ScriptModule):
@@ -62,10 +69,16 @@ def convert(
         raise SettingError(f"keep_head is {keep_head!r}. Give True, False or 'logits'.")
     if (store_frozen or keep_head == "logits") and not fuse:
         raise SettingError("store_frozen and keep_head='logits' need fusion. Pass fuse=True too.")
+    if precision != "fp32" and is_quantized(model):
+        raise SettingError(
+            "The model is still quantized, and would train with wrong gradients. Load it with "
+            "quantization_config=transformers.CompressedTensorsConfig(dequantize=True), or with "
+            "its own format's config and dequantize=True."
+        )
     layers = {name: module for name, module in model.named_modules() if is_linear(module)}
     keep = list(keep) if isinstance(keep, Iterator) else keep  # it is read twice
-    decide = partial(choose, precision, engine, recipe, device=device_of(model))
-    choice = decide(target="linear")
+    decide = partial(choose, precision, engine, recipe, target="linear")
+    choice = decide(device=device_of(model))
     reasons = reasons_to_leave(model, layers, keep, bool(keep_head))
     left = {m: reasons[n] or why_not_aligned(m, choice.recipe) for n, m in layers.items()}
 
@@ -75,46 +88,41 @@ def convert(
             raise SettingError("Fused layers are FP8 with current scaling. Drop recipe, or fuse.")
         fusion = Fusion.of(model, left)
         if fusion.layers or fusion.models:
-            choice = decide(target="llama")
+            decide = partial(decide, target="llama")
+            choice = decide(device=device_of(model))
         if store_frozen:
             fusion.choose_stored()
     heads = [head for lm in fusion.models for head in head_layers(lm)]
     if keep_head == "logits" or not keep_head:  # a chunked head may be tied to the embedding
         kept = [layers[name] for name in matching(model, layers, keep)]
         left |= {head: why_not_aligned(head, choice.recipe) for head in heads if head not in kept}
+    left |= {lm.get_output_embeddings(): OWN_HEAD for lm in model.modules() if has_trl_head(lm)}
     if choice.engine == "torch":
         left = {m: why or f"{choice.precision} needs no conversion" for m, why in left.items()}
-
-    undo(model, fusion)
-    if choice.engine != "torch" and any(SHARDED in why for why in left.values()):
-        warnings.warn("Sharded layers are not converted. Convert, then fully_shard.", stacklevel=2)
-    how = fusion.apply(choice.engine)
-    for layer, why in left.items():
-        if layer in heads and (why or keep_head):
-            mix_in(layer, ChunkedHead, engine=choice.engine, fp8_grads=not why)
-            how[layer] = "its two gradient matmuls only, not its logits"
-        elif not why and layer not in how:
-            mixin = ChunkedFp8Head if layer in heads else Converted
-            switch(layer, choice.recipe, choice.engine, mixin)
-    close_fast_paths(model)
-    return model, report_on(model, choice, fusion, left, how)
-
-
-def undo(model: nn.Module, fusion: Fusion) -> None:
-    """Take any earlier conversion out, to make way for the next."""
     changed = [module for module in model.modules() if isinstance(module, Mixin)]
     if any(map(is_sharded, changed)):
         raise SettingError("A sharded model cannot be converted again. Convert it, then shard it.")
-    stays_stored = {base_of(module) for group in fusion.stored for module in group}
-    if any(isinstance(m, StoredLinear) and m not in stays_stored for m in changed):
-        warnings.warn(
-            "store_frozen cannot be undone: the frozen weights get their dtype back, but keep "
-            "FP8's rounding. Load the model again to have the original weights.",
-            stacklevel=3,
-        )
-    for module in changed:
-        if module not in stays_stored:
-            restore(module)
+
+    # This is the first change to the model, and the last step that can refuse.
+    dtype, added = give_masters(model) if masters and precision != "fp32" else (None, 0)
+    dtype = dtype or autocast_dtype_of(model)
+    for module in set(changed) - set(map(base_of, fusion.stored)):
+        restore(module)
+    if choice.engine != "torch" and any(SHARDED in why for why in left.values()):
+        warnings.warn("Sharded layers are not converted. Convert, then fully_shard.", stacklevel=2)
+    # The layers get the engine for this machine's GPU, wherever the model is now.
+    automatic = engine == "auto" and choice.precision not in PLAIN_PRECISIONS
+    on_gpu: dict[str, Any] = {"engine": decide().engine, "automatic": automatic}
+    how = fusion.apply(**on_gpu)
+    for layer, why in left.items():
+        if layer in heads and (why or keep_head):
+            mix_in(layer, ChunkedHead, fp8_grads=not why, **on_gpu)
+            how[layer] = "its two gradient matmuls only, not its logits"
+        elif not why and layer not in how:
+            switch(layer, choice.recipe, ChunkedFp8Head if layer in heads else Converted, **on_gpu)
+    close_fast_paths(model)
+    mark_whole_models(model, dtype, converted=choice.engine != "torch")
+    return model, report_on(model, choice, fusion, left, how, added)
 
 
 def report_on(
@@ -123,6 +131,7 @@ def report_on(
     fusion: Fusion,
     left: dict[nn.Module, str],
     how: dict[nn.Module, str],
+    master_bytes: int,
 ) -> Report:
     recipe, rows = choice.recipe, []
     usual = f"{recipe.forward} forward, {recipe.gradient} backward, scaling={recipe.scaling}"
@@ -133,10 +142,11 @@ def report_on(
             rows.append(Layer(f"{name}.in_proj".lstrip("."), width, 3 * width, False, why))
         if module in left:
             (outputs, inputs), reason = shape_of(module), left[module] or how.get(module, usual)
-            reason += "; its loss runs in chunks" * isinstance(module, ChunkedHead)
+            if isinstance(module, ChunkedHead):
+                reason += "; its loss runs in chunks, unless TRL's own head takes its place"
             rows.append(Layer(name, inputs, outputs, not left[module], reason))
     fusions = *((name, "") for name in fusion.layers), *fusion.left.items()
-    return Report(choice, recipe, tuple(rows), fusions, out_of_reach(model))
+    return Report(choice, recipe, tuple(rows), fusions, out_of_reach(model), master_bytes)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -10,45 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.conversion import user_code
+from helpers.conversion.architectures import head_layers, inherited
 from helpers.conversion.linears import Converted, compute_dtype
-from helpers.conversion.mixins import Mixin, has_own_forward, is_sharded, mix_in, own_class
+from helpers.conversion.mixins import Fp8Module, mix_in
+from helpers.conversion.whole import WholeModel
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.layer import fused_layer
-from helpers.engines.llama.lora import base_of
 from helpers.engines.llama.loss import Head, HeadLoss, TiedLookup
 from helpers.errors import SettingError
 
 
-def skipped_code(layer: Any) -> str:
-    """Any code that the fused layer would skip, since it calls none of its parts."""
-    for parent in layer, layer.self_attn, layer.mlp:
-        for name, part in parent._modules.items():
-            base = base_of(part)
-            if base is not part and (part.lora_variant or any(part.lora_bias.values())):
-                return f"{name} has a variant of LoRA, such as DoRA"
-            if name.endswith("_proj") and own_class(base) is not nn.Linear:
-                return f"{name} is no plain nn.Linear, and no LoRA around one"
-            inner = () if base is part else (base, *part.lora_A.values(), *part.lora_B.values())
-            if is_hooked(part) or any(map(is_hooked, inner)):
-                return f"{name} has a hook, a forward of its own, or offloaded weights"
-    return ""
-
-
-def is_hooked(module: nn.Module) -> bool:
-    for hook in module._forward_hooks.values():
-        # transformers leaves this one behind, and only `output_attentions` needs it.
-        if getattr(hook, "__name__", "") != "output_capturing_hook":
-            return True
-    placing = getattr(module, "_hf_hook", None)  # a `device_map`'s may be skipped, unless it loads
-    if placing is not None and getattr(placing, "offload", True):
-        return True
-    return bool(module._forward_pre_hooks or module._backward_hooks or has_own_forward(module))
-
-
-class FusedLayer(Mixin):
-    attributes = ("engine", "attention_options")
-    engine: str
-    attention_options: dict[str, Any]
+class FusedLayer(Fp8Module):
     self_attn: Any
 
     @torch.compiler.disable
@@ -60,28 +33,36 @@ class FusedLayer(Mixin):
         position_embeddings: tuple[Tensor, Tensor],
         **options: Any,
     ) -> Tensor:
+        if self.paused:
+            options |= {
+                "attention_mask": attention_mask,
+                "position_embeddings": position_embeddings,
+            }
+            return super().forward(hidden_states, **options)
         if options.get("output_attentions", self.self_attn.config.output_attentions):
             raise SettingError("Fused layers return no attention weights. Convert without fuse.")
-        if why := skipped_code(self):
+        if why := user_code.patched_class(self.original) or user_code.in_layer(self):
             raise SettingError(
                 f"A layer has changed since it was fused: {why}. Convert the model again, and that "
                 "layer gets drop-in linears. With FSDP, shard whole layers, not their parts. For "
                 "peft's adapter_names, convert without fuse."
             )
         x = hidden_states.to(compute_dtype(hidden_states))
-        ops, options = ops_for(self.engine, x), options | self.attention_options
+        architecture: Any = inherited(self, "DecoderLayer")
+        if architecture.window:
+            options["sliding_window"] = architecture.window(self.self_attn)
+        inputs = x, position_embeddings, attention_mask, options
         with torch.cuda.device_of(x):
-            return fused_layer(self, ops, x, position_embeddings, attention_mask, options)
+            return fused_layer(self, ops_for(self.engine, x), architecture.head_norms, *inputs)
 
     def extra_repr(self) -> str:
         return f"fused in FP8, engine={self.engine}"
 
 
-class ChunkedHead(Mixin):
+class ChunkedHead(Fp8Module):
     """Given each position's label too, it returns the summed loss in place of the logits."""
 
-    attributes: ClassVar[tuple[str, ...]] = ("engine", "fp8_grads")
-    engine: str
+    attributes: ClassVar[tuple[str, ...]] = (*Fp8Module.attributes, "fp8_grads")
     fp8_grads: bool
     weight: Tensor
 
@@ -114,19 +95,6 @@ class ChunkedFp8Head(ChunkedHead, Converted):
     fp8_grads = True
 
 
-def head_layers(model: Any) -> list[nn.Module]:
-    """The linear layers that can be a model's head: peft keeps a copy of one that it trains."""
-    head = model.lm_head
-    if type(head).__name__ == "ModulesToSaveWrapper":
-        return [head.original_module, *head.modules_to_save.values()]
-    return [head]
-
-
-def reads_logits(head: nn.Module) -> bool:
-    """Whether a hook expects the head's logits, as a soft cap does. FSDP's take any output."""
-    return bool(head._forward_hooks) and not is_sharded(head)
-
-
 @contextmanager
 def loss_from_head(table: Any, heads: list[Any], targets: Tensor) -> Iterator[None]:
     """Inside, the head is handed the targets, and a tied one its weight from `TiedLookup`."""
@@ -140,6 +108,7 @@ def loss_from_head(table: Any, heads: list[Any], targets: Tensor) -> Iterator[No
 
     replaced = "forward" in vars(table)
     plain = type(table) is nn.Embedding and not (replaced or table.scale_grad_by_freq)
+    plain = plain and not user_code.patched_class(nn.Embedding)
     with ExitStack() as hooks:
         # Adding rows one by one is exact enough only in FP32.
         if plain and table.weight.dtype == torch.float32 and heads[-1].weight is table.weight:
@@ -149,18 +118,18 @@ def loss_from_head(table: Any, heads: list[Any], targets: Tensor) -> Iterator[No
         yield
 
 
-class ChunkedLoss(Mixin):
+class ChunkedLoss(WholeModel):
     """A language model that, in training, hands the labels to its head and returns no logits."""
 
     get_input_embeddings: Any
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        original = cls.original.forward
-        signature = inspect.signature(original)
+        signature = inspect.signature(cls.original.forward)
         names = list(signature.parameters)[1:]
 
         def chunked_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            original = cls.original.forward  # it may have been patched since
             if not isinstance(self, ChunkedLoss):  # Accelerate holds on to this, even after an undo
                 return original(self, *args, **kwargs)
             return self.run(original, **dict(zip(names, args, strict=False)), **kwargs)
@@ -171,13 +140,13 @@ class ChunkedLoss(Mixin):
     @torch.compiler.disable
     def run(self, forward: Any, **inputs: Any) -> Any:
         whole = isinstance(keep := inputs.get("logits_to_keep", 0), int) and not keep
-        if not self.training or inputs.get("labels") is None or not whole:
+        if self.paused or not self.training or inputs.get("labels") is None or not whole:
             return forward(self, **inputs)
         heads = head_layers(self)
-        chunked = all(isinstance(head, ChunkedHead) and not reads_logits(head) for head in heads)
-        if hasattr(self, "_loss_function") or not chunked:
+        why = user_code.patched_class(self.original) or user_code.in_loss(self)
+        if why or not all(isinstance(head, ChunkedHead) for head in heads):
             warnings.warn(
-                "The head or the loss has changed, so the logits are held whole. "
+                f"The logits are held whole, because {why or 'the head has been replaced'}. "
                 "Convert the model again to silence this.",
                 stacklevel=1,
             )

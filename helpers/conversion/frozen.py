@@ -1,12 +1,17 @@
-"""Frozen weights that are held in FP8 only. What the rounding takes from them is lost for good."""
+"""Frozen weights that the GPU holds in FP8 only. The originals wait in the CPU's memory.
+
+Saving, merging and undoing all use the originals. An update that is merged into rounded weights
+would be lost when they are rounded again, since it is far smaller than a step of FP8.
+"""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from helpers.conversion.mixins import Mixin, mix_in, restore
+from helpers.engines.llama.emulated_ops import cast_weights
 from helpers.engines.llama.lora import base_of, is_lora
 from helpers.engines.llama.projection import full_weight
 
@@ -14,13 +19,15 @@ from helpers.engines.llama.projection import full_weight
 class StoredLinear(Mixin):
     """Its weight holds E4M3 codes as one row of plain bytes.
 
-    So `.to(dtype)` leaves them alone, and code that takes them for the matrix fails at once.
+    So code that takes them for the matrix fails at once.
     """
 
-    attributes = ("weight_scale", "weight_dtype")
+    attributes = ("weight_scales", "original_weight")
     weight: Tensor
     bias: Tensor | None
-    weight_dtype: torch.dtype
+    out_features: int
+    weight_scales: Tensor
+    original_weight: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, full_weight(self).to(input.dtype), self.bias)
@@ -29,41 +36,57 @@ class StoredLinear(Mixin):
         self.weight.data = full_weight(self)
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
-        return super()._apply(fn, *args, **kwargs)
+        """A move takes the codes along, and a cast is for the original."""
+        like = fn(self.weight.new_empty(0, dtype=self.original_weight.dtype))
+        self.original_weight = self.original_weight.to(like.dtype)
+        self.weight_scales = self.weight_scales.to(like.device)
+        return super()._apply(
+            lambda t: t.to(like.device) if t.dtype == torch.uint8 else fn(t), *args, **kwargs
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = full_weight(self, "cpu")  # the GPU may have no room
+        destination[f"{prefix}weight"] = self.original_weight
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if f"{prefix}weight" in state_dict:
+        if replaced := f"{prefix}weight" in state_dict:
             restore(self)
-        torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+        if replaced:
+            store(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "weight_scale" in state:  # a pickle that has one scale, and only the rounded weight
+            scale, dtype = vars(self).pop("weight_scale"), vars(self).pop("weight_dtype")
+            values = self.weight.view(torch.float8_e4m3fn).float() * scale
+            self.original_weight = values.view(self.out_features, -1).to(dtype)
+            self.weight_scales = values.new_full((self.out_features,), scale)
+        self.original_weight = self.original_weight.cpu()  # whatever `map_location` was
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, stored in FP8"
 
 
 class MergesIntoStored(Mixin):
-    """peft merges by adding to the weight, so the weight first gets its own dtype back."""
+    """peft merges by adding to the weight, so the original comes back for as long as that lasts."""
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         restore(self.base_layer)
         super().merge(*args, **kwargs)  # type: ignore[misc]
 
+    def unmerge(self) -> None:
+        super().unmerge()  # type: ignore[misc]
+        store(self)
 
-def store(modules: list[Any], ops: Any) -> None:
-    """Round the weights of layers that share an input, just as their `Projection` would."""
-    linears = [base_of(module) for module in modules]
-    for linear in linears:  # if it is stored already, storing it again changes nothing
-        restore(linear)
-    with torch.cuda.device_of(linears[0].weight):
-        stacked = ops.cast_weights([linear.weight.detach() for linear in linears])
-    codes = stacked.data.to(torch.float8_e4m3fn).view(torch.uint8).flatten()
-    scale = stacked.inverse_scale.item()
-    for linear, part in zip(linears, codes.split([n.weight.numel() for n in linears]), strict=True):
-        mix_in(linear, StoredLinear, weight_scale=scale, weight_dtype=linear.weight.dtype)
-        linear.weight.grad, linear.weight.data = None, part
-    for module in filter(is_lora, modules):
+
+@torch.inference_mode(False)
+def store(module: Any) -> None:
+    """Round a linear layer's weight just as its `Projection` would. It may have adapters."""
+    if not isinstance(linear := base_of(module), StoredLinear):
+        values, scales = cast_weights([weight := linear.weight.data])
+        codes = values.to(torch.float8_e4m3fn).view(torch.uint8).flatten()
+        mix_in(linear, StoredLinear, weight_scales=scales.flatten(), original_weight=weight.cpu())
+        linear.weight.grad, linear.weight.data = None, codes
+    if is_lora(module):
         mix_in(module, MergesIntoStored)

@@ -1,21 +1,24 @@
 """A drop-in linear layer: the user's own module, with its matmuls done in low precision."""
 
-import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.conversion.mixins import Mixin, mix_in
+from helpers.conversion.mixins import Fp8Module, mix_in
 from helpers.engines.emulated import rounded_linear
+from helpers.engines.fp8_tensors import stagger
+from helpers.engines.llama import on_tensor_cores
 from helpers.errors import SettingError
+from helpers.hardware.choice import choose
 from helpers.numerics.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
 from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import amax, scale_for
 
 # FP8 kernels take sizes in multiples of 16, and block scaling's in whole blocks.
 ROW_MULTIPLES = {"block": 128, "mx": 32, "nvfp4": 64}
+row_factors = torch.compiler.disable(stagger)  # the compiler would look past its cache
 
 
 def conv1d_class(module: nn.Module) -> Any:
@@ -58,37 +61,44 @@ def make_casts(recipe: Recipe) -> nn.ModuleDict:
         return nn.ModuleDict({role: quantizer(recipe, role) for role in ROLES})
 
 
-class Converted(Mixin):
+class Converted(Fp8Module):
+    """Each row of the weight is divided by a factor before it is rounded: see `stagger`.
+
+    That row's output is then multiplied by the same factor.
+    """
+
     prefix = "Converted"
-    attributes = ("recipe", "engine", "casts")  # the casts stay in FP32 under `.half()`
+    # The casts stay in FP32 under `.half()`.
+    attributes = (*Fp8Module.attributes, "recipe", "casts", "octaves")
     weight: Tensor
     bias: Tensor | None
     recipe: Recipe
-    engine: str
     casts: nn.ModuleDict
+    octaves = 0.0  # the factors lie between 1 and 2**octaves
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.paused:
+            return super().forward(input)
         weight = matrix(self)
         outputs, inputs = weight.shape
         if input.shape[-1:] != (inputs,) or input.is_nested:
             raise SettingError(f"{self} was given {list(input.shape)}. End it in {inputs} values.")
         if not input.numel() or input.is_meta:
-            return F.linear(input, weight, self.bias)
-        dtype = compute_dtype(input)
-        rows = input.reshape(-1, inputs)
-        if self.engine != "emulated" and input.is_cuda:
-            out = self.on_tensor_cores(rows, weight, dtype)
+            return F.linear(input, weight.to(input.dtype), self.bias)
+        dtype, rows = compute_dtype(input), input.reshape(-1, inputs)
+        factors = row_factors((outputs,), weight.device, self.octaves)
+        if on_tensor_cores(self.engine, input):
+            out = self.with_kernels(rows, weight / factors, factors, dtype)
         else:
-            out = self.emulated(rows, weight).to(dtype)
-        return out.view(*input.shape[:-1], outputs)
+            out = rounded_linear(rows, weight / factors, None, self.casts, self.recipe) * factors.T
+        out = out if self.bias is None else out + self.bias.to(out.dtype)
+        return out.to(dtype).view(*input.shape[:-1], outputs)
 
-    def on_tensor_cores(self, rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        bias = self.bias
+    def with_kernels(
+        self, rows: Tensor, weight: Tensor, factors: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         if self.engine == "te":
             from helpers.engines.te_linear import linear
-
-            if not torch.is_autocast_enabled("cuda"):  # a subclass may have cast them itself
-                weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
         else:
             from helpers.engines.native_linear import linear
 
@@ -96,17 +106,11 @@ class Converted(Mixin):
         spare = -len(rows) % ROW_MULTIPLES.get(self.recipe.scaling, 16)
         padded = F.pad(rows, (0, 0, 0, spare)) if spare else rows
         with torch.cuda.device(rows.device):
-            out = linear(padded, weight.contiguous(), bias, self.recipe, dtype)
+            out = linear(padded, weight.contiguous(), factors, self.recipe, dtype)
         return out[: len(rows)] if spare else out
 
-    def emulated(self, rows: Tensor, weight: Tensor) -> Tensor:
-        if self.engine != "emulated":
-            warnings.warn(
-                f"Layers converted for the {self.engine} engine have left the GPU, and are "
-                "emulated until they return. Convert the model again to silence this.",
-                stacklevel=1,
-            )
-        return rounded_linear(rows, weight, self.bias, self.casts, self.recipe)
+    def best_engine(self) -> str:
+        return choose(self.recipe.precision, recipe=self.recipe, target="linear").engine
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
@@ -125,6 +129,9 @@ def place_casts(layer: Converted) -> None:
         layer.casts.to(layer.weight.device)
 
 
-def switch(layer: Any, recipe: Recipe, engine: str, mixin: type[Converted] = Converted) -> None:
-    mix_in(layer, mixin, recipe=recipe, engine=engine, casts=make_casts(recipe))
+def switch(layer: Any, recipe: Recipe, mixin: type[Converted] = Converted, **engine: Any) -> None:
+    """`engine` holds the attributes of an `Fp8Module`."""
+    # In four bits, rows that share a block's scale must stay nearly alike.
+    octaves = 0.0 if recipe.scaling == "none" else 1.0 if recipe.precision == "fp8" else 1 / 16
+    mix_in(layer, mixin, recipe=recipe, casts=make_casts(recipe), octaves=octaves, **engine)
     place_casts(layer)

@@ -4,9 +4,13 @@ So its parameters, their names and its hooks are untouched, and `isinstance` che
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from torch import nn
+
+from helpers.hardware.choice import choose
 
 
 class Mixin(nn.Module):
@@ -14,12 +18,42 @@ class Mixin(nn.Module):
     mixin: type["Mixin"]
     prefix: ClassVar[str] = ""  # of the class's name, which transformers and FSDP go by
     attributes: ClassVar[tuple[str, ...]] = ()  # what it adds to the module
+    paused = False  # see `without_fp8`
 
     def before_restoring(self) -> None:
         """Undo any change to the module's parameters."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return blank, (self.original, self.mixin), self.__getstate__()  # pickle cannot name it
+
+
+class Fp8Module(Mixin):
+    """A module that rounds. It runs its engine's kernels on the GPU, and is emulated elsewhere."""
+
+    attributes: ClassVar[tuple[str, ...]] = ("engine", "automatic")
+    engine: str
+    automatic = False  # whether the engine is the best of this machine, and not one asked for
+
+    def best_engine(self) -> str:
+        return choose("fp8", target="llama").engine
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.automatic:  # it may have been pickled on another machine
+            self.engine = self.best_engine()
+
+
+@contextmanager
+def without_fp8(model: nn.Module) -> Iterator[None]:
+    """Inside, a converted model computes what it would if the conversion were undone."""
+    modules = [module for module in model.modules() if isinstance(module, Mixin)]
+    try:
+        for module in modules:
+            module.paused = True
+        yield
+    finally:
+        for module in modules:
+            del module.paused
 
 
 @functools.cache
@@ -77,7 +111,7 @@ def restore(layer: Any) -> None:
     if isinstance(layer, Mixin):
         layer.before_restoring()
         for name in layer.attributes:
-            delattr(layer, name)
+            vars(layer).pop(name, None)
         kind: Any = type(layer)
         if "original" in vars(kind):
             set_class(layer, kind.original)

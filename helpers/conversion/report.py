@@ -46,6 +46,7 @@ class Report:
     layers: tuple[Layer, ...]
     fusions: tuple[tuple[str, str], ...] = ()  # with fuse=True: a name, and why it is not fused
     bare: tuple[tuple[str, int, str], ...] = ()  # from `out_of_reach`
+    master_bytes: int = 0  # what giving 16-bit weights FP32 masters added
 
     @property
     def engine(self) -> str:
@@ -95,6 +96,9 @@ class Report:
             groups.setdefault((outcome, re.sub(number, "*", name), reason), []).append(name)
         share = f"They hold {self.share:.0%} of the model's matmul weights."
         lines = [textwrap.fill(str(self.choice), 100), f"{count}{fused}. {share}"]
+        if self.master_bytes:
+            size = f"{self.master_bytes:,} bytes ({self.master_bytes / 2**30:.2f} GiB)"
+            lines.append(f"The 16-bit weights that train got FP32 masters, which add {size}.")
         for (outcome, pattern, reason), names in groups.items():
             name = f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "(the model)"
             lines.append(f"  {outcome:<10}{name}: {reason}")

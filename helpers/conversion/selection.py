@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from helpers.conversion.linears import conv1d_class
 from helpers.conversion.mixins import Mixin, has_own_forward
 from helpers.conversion.roles import heads, is_adapter, is_linear, is_router
+from helpers.conversion.user_code import patched_class
 from helpers.engines.emulated import EmulatedBlock
 from helpers.engines.plain import Block, Linear
 from helpers.errors import SettingError
@@ -31,6 +32,12 @@ def shape_of(layer: Any) -> tuple[int, int]:
     if isinstance(layer, nn.Linear):  # reading a parametrized weight can change its state
         return layer.out_features, layer.in_features
     return layer.nf, layer.nx
+
+
+def is_quantized(model: nn.Module) -> bool:
+    """Whether it was loaded from an FP8 folder as it is, to emulate a server."""
+    in_fp8 = any(weight.dtype == torch.float8_e4m3fn for weight in model.parameters())
+    return in_fp8 or any("quantization_scheme" in vars(module) for module in model.modules())
 
 
 def why_not_aligned(layer: Any, recipe: Recipe) -> str:
@@ -91,11 +98,13 @@ def why_not_plain(layer: Any) -> str:
     plain = (conv1d_class(layer) or nn.Linear).forward, Linear.forward
     if has_own_forward(layer) or not (kind.forward in plain or only_casts(kind, biased)):
         return "it has a forward of its own; let that call a plain nn.Linear, which will convert"
+    if kind.forward is nn.Linear.forward and (why := patched_class(nn.Linear)):
+        return why
     if type(layer.weight).__name__ == "DTensor":
         return SHARDED
     if type(layer.weight) not in (nn.Parameter, torch.Tensor):
         return f"its weight is a {type(layer.weight).__name__}, not a plain tensor"
-    dtype = getattr(layer, "weight_dtype", layer.weight.dtype)  # it may be stored in FP8
+    dtype = getattr(layer, "original_weight", layer.weight).dtype  # it may be stored in FP8
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {layer.weight.dtype}"
     if any(hasattr(layer, name) for name in ("recipe", "engine", "casts")):

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from helpers.engines import kernels
-from helpers.engines.fp8_tensors import Fp8, Norm
+from helpers.engines.fp8_tensors import Fp8, Norm, constant
 from helpers.engines.launch import launch
 
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
@@ -34,6 +34,16 @@ def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tens
     mixed signs, but not a weight gradient, whose many tokens may all push one way.
     """
     scales = a.inverse_scale, b.inverse_scale
+    if b.inverse_scale.dim():  # a scale for each row of b, which torch applies in BF16 only
+        if dtype != torch.bfloat16:
+            product = matmul(
+                a, Fp8(b.data, constant(1.0, b.data.device)), torch.float32, fast_accum
+            )
+            return product.mul_(b.inverse_scale.T).to(dtype)
+        scales = (
+            a.inverse_scale.expand(a.data.shape[0], 1).contiguous(),
+            b.inverse_scale.view(1, -1),
+        )
     return torch._scaled_mm(a.data, b.data.T, *scales, out_dtype=dtype, use_fast_accum=fast_accum)
 
 
@@ -79,15 +89,19 @@ def cast(x: Tensor, slot: Slot) -> Fp8:
 
 
 def cast_and_transpose(
-    parts: list[Tensor], slot: Slot, gelu_input: Fp8 | None = None
+    parts: list[Tensor], slot: Slot, gelu_input: Fp8 | None = None, factors: Tensor | None = None
 ) -> tuple[Fp8, Fp8]:
-    """The `parts`, side by side, and their transpose. A gradient can pass through a GELU first."""
+    """The `parts`, side by side, and their transpose. A gradient can pass through a GELU first.
+
+    `factors` multiply the columns of a single part.
+    """
+    affine = None if factors is None else (factors, None)
     height, widths = len(parts[0]), [part.shape[1] for part in parts]
     rows = empty(parts[0], slot, height, sum(widths))
     columns = empty_transpose(parts[0], slot, height, sum(widths))
     places = zip(rows.data.split(widths, 1), columns.data.split(widths), strict=True)
     for part, (into_rows, into_columns) in zip(parts, places, strict=True):
-        launch_cast(slot, part.contiguous(), into_rows, into_columns, gelu_input=gelu_input)
+        launch_cast(slot, part.contiguous(), into_rows, into_columns, affine, gelu_input)
     return rows, columns
 
 

@@ -125,6 +125,7 @@ def read(x, weight, bias, gelu_input, gelu_inverse_scale, row, column, height, w
         value = tl.load(x + at, inside, 0.0).to(tl.float32)
     if weight is not None:
         value *= tl.load(weight + column, column < width, 0.0)
+    if bias is not None:
         value = tl.where(inside, value + tl.load(bias + column, column < width, 0.0), 0.0)
     if gelu_input is not None:
         hidden = tl.load(gelu_input + at, inside, 0.0).to(tl.float32) * tl.load(gelu_inverse_scale)
@@ -148,11 +149,12 @@ def tile(width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 @triton.jit
 def store_tile(
     four, rows, columns, inverse_scale, word, column, height, width, stride, offset,
-    DTYPE: tl.constexpr,
+    DTYPE: tl.constexpr, factors=None,
 ):  # fmt: skip
     """Write a tile in FP8, `offset` columns to the right. `four[i]` is its rows 4 * word + i.
 
     The transpose moves 32-bit words that hold four rows each, which is quicker than moving bytes.
+    `factors` multiply the columns of `rows`, and not the transpose.
     """
     values = ()
     for byte in tl.static_range(4):
@@ -161,7 +163,8 @@ def store_tile(
         for byte in tl.static_range(4):
             row = 4 * word + byte
             inside = (row < height) & (column < width)
-            tl.store(rows + row * stride + offset + column, rounded(values[byte], DTYPE), inside)
+            value = values[byte] if factors is None else values[byte] * factors
+            tl.store(rows + row * stride + offset + column, rounded(value, DTYPE), inside)
     if columns is not None:  # the padding is written too, as zeros
         at = (offset + column) * (tl.cdiv(height, 16) * 4) + word
         wanted = (word < tl.cdiv(height, 16) * 4) & (column < width)

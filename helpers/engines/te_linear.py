@@ -14,11 +14,9 @@ from helpers.numerics.recipes import Recipe
 
 
 @functools.cache
-def weightless_linear(
-    shape: torch.Size, bias: bool, recipe: Recipe, device: torch.device
-) -> tuple[Any, Any]:
+def weightless_linear(shape: torch.Size, recipe: Recipe, device: torch.device) -> tuple[Any, Any]:
     """A `te.Linear` without weights. Only delayed scaling keeps state, so layers can share one."""
-    return te.Linear(shape[1], shape[0], bias=bias, device="meta"), te_recipe(recipe)
+    return te.Linear(shape[1], shape[0], bias=False, device="meta"), te_recipe(recipe)
 
 
 def keep_bad_values_visible(out: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -47,24 +45,19 @@ def keep_bad_values_visible(out: Tensor, x: Tensor, weight: Tensor) -> None:
 
 @torch.compiler.disable
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
+    x: Tensor, weight: Tensor, factors: Tensor, recipe: Recipe, dtype: torch.dtype
 ) -> Tensor:
+    """(x @ weight.T) * factors.T, where `factors` is [outputs, 1]."""
     if recipe.hadamard and {x.dtype, dtype} != {torch.bfloat16}:
         with torch.autocast("cuda", torch.bfloat16):  # TE rotates BF16 inputs and gradients only
-            return linear(x.bfloat16(), weight, bias, recipe, torch.bfloat16).to(dtype)
-    # cuBLAS adds only a 16-bit bias, and TE would round an FP32 one to fit.
-    inside = {} if bias is None or dtype == torch.float32 else {"bias": bias}
-    layer, settings = weightless_linear(weight.shape, bool(inside), recipe, x.device)
+            return linear(x.bfloat16(), weight, factors, recipe, torch.bfloat16).to(dtype)
+    if not torch.is_autocast_enabled("cuda"):  # TE then wants one dtype
+        weight = weight.to(dtype)
+    layer, settings = weightless_linear(weight.shape, recipe, x.device)
     # Opened here, not around the model, so that activation checkpointing recomputes in FP8 too.
     with te.autocast(enabled=True, recipe=settings):
-        out = torch.func.functional_call(
-            layer, {"weight": weight, **inside}, (x,), tie_weights=False
-        )
+        out = torch.func.functional_call(layer, {"weight": weight}, (x,), tie_weights=False)
     keep_bad_values_visible(out, x, weight)
     if out.requires_grad:
         out.register_hook(refuse_second_derivative)
-    if bias is not None and not inside:
-        return out + bias
-    # TE returns a view, which autograd forbids `ReLU(inplace=True)` to change. Nothing else holds
-    # its memory, so it can be handed on as a tensor of its own, as `torch.matmul` does.
-    return torch.ops.aten._unsafe_view(out, out.shape)
+    return (out * factors.T).to(dtype)

@@ -40,7 +40,7 @@ def errors(unseen: bool = True) -> pd.DataFrame:
         own = [row for row in rows if row["size"] == size.name and row["case"] in CASES]
         real = pd.DataFrame(own).set_index("case").rename(CASES).rename_axis("way")
         settings = size.batch, size.context, "H100", size.weights, size.lora_rank
-        told = forecast(config_of(size), *settings, checkpointing=size.checkpointing)
+        told = forecast(config_of(size), *settings, checkpointing=size.checkpointing, masters=False)
         table = told.loc[real.index, ["gib", "ms", "speed"]].add_prefix("forecast ")
         table["gib"], table["ms"] = real["peak_mib"] / 1024, real["step_ms"]
         tables[size.name] = table.assign(speed=table["ms"]["bf16"] / table["ms"])

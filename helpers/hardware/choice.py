@@ -79,16 +79,21 @@ def choose(
     first = ""
     if precision == "auto":
         precision, first = best_precision(machine, engine, scaling, target)
-        has_kernels = precision == "fp8" and place[0] == "cuda"
-        if target != "block" and engine in ("auto", "torch") and not has_kernels:
-            why = "No FP8 kernel runs where the model sits. precision='fp8' would emulate one."
+        if target != "block" and engine in ("auto", "torch") and precision != "fp8":
+            why = "No FP8 kernel runs on this machine. precision='fp8' would emulate one."
             return Choice(*place, "fp32", "torch", why, get_recipe(None, "fp32"))
         if recipe is not None or target != "block":
             precision, first = get_recipe(recipe, "fp8").precision, ""
     recipe = get_recipe(scaling if recipe is None and precision == "fp8" else recipe, precision)
     check_precision(recipe, precision)
 
-    obstacle = _obstacle(machine, precision, recipe, target, place[0])
+    obstacle = _obstacle(precision, recipe, target)
+    if not obstacle and place[0] != machine.device and precision not in PLAIN_PRECISIONS:
+        obstacle = f"the model is on the {place[0]}"
+        if engine != "auto":
+            obstacle += "; move it to the GPU first, or leave the engine to 'auto'"
+        elif (later := _best_engine(machine, precision, recipe.scaling, target)[0]) != "emulated":
+            obstacle += f". The {later} engine takes over when it moves to the GPU"
     if obstacle and engine == "auto":
         engine, why = "emulated", _emulated(precision, obstacle)
     elif obstacle and engine != "emulated":
@@ -124,7 +129,7 @@ def best_precision(machine: Machine, engine: str, scaling: str, target: str) -> 
     return "fp32", "Without NVIDIA tensor cores, a narrower format is not reliably faster."
 
 
-def _obstacle(machine: Machine, precision: str, recipe: Recipe, target: str, device: str) -> str:
+def _obstacle(precision: str, recipe: Recipe, target: str) -> str:
     """Why only emulation can meet this request, whatever kernels the machine has."""
     if precision in PLAIN_PRECISIONS:
         native = target == "block" or precision == "fp32"
@@ -133,8 +138,6 @@ def _obstacle(machine: Machine, precision: str, recipe: Recipe, target: str, dev
         return "converted layers have kernels for recipe='current', not for delayed scaling"
     if recipe.needs_emulation:
         return "no kernel has this recipe"
-    if device != machine.device:
-        return f"the model is on the {device}; move it to the GPU, then convert it"
     return ""
 
 
@@ -144,10 +147,11 @@ def _emulated(precision: str, why: str) -> str:
 
 def _best_engine(machine: Machine, precision: str, scaling: str, target: str) -> tuple[str, str]:
     name, te = precision.upper(), _runs(machine, precision, "te", scaling, target)
-    if te:
+    fused = _runs(machine, precision, "fused", scaling, target)
+    if te and not (fused and target == "linear"):  # there, TE needs extra passes over the output
         return "te", f"Transformer Engine passed its {name} trial."
-    if _runs(machine, precision, "fused", scaling, target):
-        instead = f", and TE cannot run ({te.reason})" if "te" in KERNELS[target] else ""
+    if fused:
+        instead = f", and TE cannot run ({te.reason})" if target == "block" else ""
         return "fused", f"PyTorch's FP8 matmul passed its trial{instead}."
     if precision not in PLAIN_PRECISIONS:
         no_cores = precision == "fp8" and not (machine.has_fp8 or machine.rocm_version)

@@ -136,7 +136,7 @@ def detect() -> Machine:
                 device=device,
                 name=device_name(device),
                 capability=capability,
-                memory_gib=_memory_gib(device),
+                memory_gib=memory_gib(torch.device(device)),
                 torch_version=str(torch.__version__),
                 cuda_version=torch.version.cuda,
                 cudnn_version=_cudnn_version(),
@@ -237,9 +237,9 @@ def _cudnn_version() -> str | None:
     return dotted((number // 10000, number // 100 % 100, number % 100)) if number else None
 
 
-def _memory_gib(device: str) -> float | None:
-    if device == "cuda":
-        return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 2**30
+def memory_gib(device: torch.device) -> float | None:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device.index).total_memory / 2**30
     if hasattr(os, "sysconf"):  # not on Windows; Apple's GPU shares the CPU's memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return None

@@ -8,7 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.analysis.validation import twin
+from helpers.conversion.mixins import without_fp8
+from helpers.conversion.selection import is_quantized
 from helpers.errors import SettingError, explain_out_of_memory
+from helpers.model.gpt import GPT
+from helpers.numerics.recipes import PLAIN_PRECISIONS
 from helpers.serving.scores import Score, Tally, measure, real_tokens
 from helpers.serving.unwrapping import unwrapped
 
@@ -19,6 +24,8 @@ CHUNK = 2048  # positions whose logits are held at once
 def compare(reference: nn.Module, candidate: nn.Module, batches: Any) -> Score:
     """Score a causal language model against another. Each runs where it is, in eval mode.
 
+    reference: it runs without FP8, even if it is converted, and is left as it was. So
+        `compare(model, model, batches)` measures what a conversion's rounding costs.
     batches: one batch, or any iterable of them. A batch is token ids [sequences, length], or a
         dict with `input_ids` and perhaps an `attention_mask`. If it has `labels`, a token whose
         label is -100 is read, but its prediction is not scored.
@@ -33,6 +40,13 @@ def compare(reference: nn.Module, candidate: nn.Module, batches: Any) -> Score:
             raise SettingError("A model fills in masked tokens. Pass a causal language model.")
         if {w.is_meta for w in model.parameters()} == {True} and not hasattr(model, "_hf_hook"):
             raise SettingError("A model is on the meta device. Load its weights.")
+    if is_quantized(reference) or any(type(m).__name__ == "Float8Linear" for m in reference.modules()):
+        raise SettingError(
+            "The reference rounds to FP8 itself. Pass the model that it was made from, and put "
+            "the reference first."
+        )
+    if isinstance(gpt := unwrapped(reference), GPT) and gpt.choice.precision not in PLAIN_PRECISIONS:
+        reference = twin(gpt, "fp32")
     tally, remedy = Tally(), "Move one of them to another device, or use shorter sequences."
     with ExitStack() as undo, explain_out_of_memory("running both models", remedy):
         for module in {*reference.modules(), *candidate.modules()}:
@@ -49,7 +63,9 @@ def measure_sequence(reference: Any, candidate: Any, ids: Tensor, labels: Tensor
     parts = []
     for rows in torch.arange(len(ids)).split(CHUNK):
         so_far = ids[: rows[-1] + 1]
-        ours, theirs = (last_logits(model, so_far, len(rows)) for model in (reference, candidate))
+        with without_fp8(reference):
+            ours = last_logits(reference, so_far, len(rows))
+        theirs = last_logits(candidate, so_far, len(rows))
         if ours.shape != theirs.shape:
             raise SettingError(
                 f"The models choose among {ours.shape[1]} and {theirs.shape[1]} tokens. "

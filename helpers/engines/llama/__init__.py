@@ -12,16 +12,20 @@ from torch import Tensor
 from helpers.engines.llama import emulated_ops
 
 
-def ops_for(engine: str, x: Tensor) -> Any:
-    """The module of operations that an engine uses for this tensor."""
-    if engine == "emulated":
-        return emulated_ops
-    if not x.is_cuda:
+def on_tensor_cores(engine: str, x: Tensor) -> bool:
+    """Whether a layer runs its engine's kernels on this input. Otherwise it is emulated."""
+    if engine != "emulated" and not x.is_cuda:
         warnings.warn(
-            "Fused layers have left the GPU, and are emulated until they return. "
-            "Convert the model again to silence this.",
+            "Layers that have left the GPU, or not yet reached it, are emulated. Move the model "
+            "there, or convert it with engine='emulated' to silence this.",
             stacklevel=1,
         )
+    return engine != "emulated" and x.is_cuda
+
+
+def ops_for(engine: str, x: Tensor) -> Any:
+    """The module of operations that an engine uses for this tensor."""
+    if not on_tensor_cores(engine, x):
         return emulated_ops
     from helpers.engines.llama import gpu_ops  # Triton may be absent
 

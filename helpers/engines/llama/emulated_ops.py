@@ -1,16 +1,16 @@
 """The fused Llama layer's operations in plain PyTorch. They define what the kernels must compute.
 
-Every scale is a power of two, taken from the tensors of this very call. So there is no state to
-prime, save or share between ranks, and nothing is clipped. A power of two also moves a value
-without changing its digits, so how a token is rounded hardly depends on the rest of its batch.
-An infinity makes its scale infinite, and the result NaN.
+Every scale is taken from the tensors of this very call. So there is no state to prime, save or
+share between ranks, and nothing is clipped. A weight has a scale for each row: see `stagger`. Every
+other scale is a power of two, which moves a value without changing its digits, so how a token is
+rounded hardly depends on the rest of its batch. An infinity makes the result NaN.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand
+from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand, RowScales, stagger
 from helpers.numerics.formats import FORMATS, snap_
 from helpers.numerics.scaling import amax
 
@@ -41,28 +41,48 @@ def operand(x: Tensor, scale: Tensor, fmt: str, forms: Forms, dtype: torch.dtype
     return Operand(rows, columns, x.to(dtype) if forms.plain else None)
 
 
+def gradient(
+    x: Tensor, scale: Tensor, forms: Forms, dtype: torch.dtype, weight: RowScales
+) -> Operand:
+    """The gradient of a layer's output. Its rows carry the scales of that layer's weight."""
+    rows = quantize(x * (weight.each.T * weight.largest.reciprocal()), scale, "e5m2")
+    return operand(x, scale, "e5m2", forms._replace(rows=False), dtype)._replace(rows=rows)
+
+
 def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
     """a @ b.T. The sum is in FP32 here, with or without `fast_accum`."""
     with torch.autocast(a.data.device.type, enabled=False):
-        return (a.data.float() @ b.data.float().T * a.inverse_scale * b.inverse_scale).to(dtype)
+        product = a.data.float() @ b.data.float().T
+    return (product * a.inverse_scale * b.inverse_scale.view(1, -1)).to(dtype)
 
 
 def matmul_add(residual: Tensor, a: Fp8, b: Fp8) -> Tensor:
-    """residual + a @ b.T, where `a` has a scale for each token."""
+    """residual + a @ b.T, where `a` has a scale for each token, and `b` one for each row."""
     product = matmul(a, b, torch.bfloat16 if residual.dtype == torch.bfloat16 else torch.float32)
     return (residual + product).to(residual.dtype)
 
 
-def cast(parts: list[Tensor], fmt: str, forms: Forms, scale: Tensor | None = None) -> Operand:
-    """The parts, one below the other, under one scale: their own, unless it is given."""
-    x = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return operand(
-        x, power_of_two_scale(amax(x), fmt) if scale is None else scale, fmt, forms, x.dtype
-    )
+def cast(x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
+    """E4M3 under one scale: its own, unless it is given."""
+    scale = power_of_two_scale(amax(x), "e4m3") if scale is None else scale
+    return operand(x, scale, "e4m3", forms, x.dtype)
 
 
-def cast_weights(parts: list[Tensor]) -> Fp8 | None:
-    return cast(parts, "e4m3", Forms(rows=True)).rows
+def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
+    return gradient(grad, power_of_two_scale(amax(grad), "e5m2"), forms, grad.dtype, weight)
+
+
+def cast_weights(parts: list[Tensor]) -> Fp8:
+    """The parts, one below the other, in E4M3 with a scale for each row."""
+    largest = torch.cat([part.abs().amax(1, keepdim=True).float() for part in parts])
+    factors = stagger(tuple(map(len, parts)), largest.device)
+    scales = (largest * (1 / 448)).clamp(min=SMALLEST_SCALE) * factors
+    return Fp8(transposed_weights(parts, scales).T, scales)
+
+
+def transposed_weights(parts: list[Tensor], scales: Tensor) -> Tensor:
+    """The transpose of the values that `cast_weights` gave with these scales."""
+    return snap_(torch.cat(parts) * scales.reciprocal(), FORMATS["e4m3"]).T
 
 
 def transpose(codes: Tensor) -> Tensor:
@@ -105,7 +125,7 @@ def swiglu(gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
 
 
 def swiglu_backward(
-    grad: Tensor, saved: Fp8, scale: Tensor, grad_forms: Forms, forms: Forms
+    grad: Tensor, saved: Fp8, scale: Tensor, grad_forms: Forms, forms: Forms, weight: RowScales
 ) -> tuple[Operand, Operand]:
     """The gradient of gate and up, and SwiGLU's output again, under the one `scale`."""
     gate, up = (saved.data.float() * saved.inverse_scale).chunk(2, dim=1)
@@ -116,7 +136,7 @@ def swiglu_backward(
     # 448 times their scale, and SiLU's slope is at most 1.1.
     grad_scale = power_of_two_scale(512 * amax(grad * saved.inverse_scale), "e5m2")
     return (
-        operand(d_gate_up, grad_scale, "e5m2", grad_forms, grad.dtype),
+        gradient(d_gate_up, grad_scale, grad_forms, grad.dtype, weight),
         operand(gate * sigmoid * up, scale, "e4m3", forms, grad.dtype),
     )
 

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from helpers.engines.fp8_ops import TRITON_DTYPES, matmul, norm_backward, whole_rows
-from helpers.engines.fp8_tensors import DTYPES, Forms, Fp8, Norm, Operand, constant
+from helpers.engines.fp8_tensors import (
+    DTYPES,
+    Forms,
+    Fp8,
+    Norm,
+    Operand,
+    RowScales,
+    constant,
+    stagger,
+)
 from helpers.engines.launch import launch
 from helpers.engines.llama import kernels
 
@@ -21,7 +30,6 @@ STREAM = {"ROWS": 16, "COLUMNS": 512, "num_warps": 4}
 SWIGLU_BACKWARD = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 TOKENS = {"elements": 4096, "num_warps": 4}
 LOGITS = {"ROWS": 128, "COLUMNS": 64, "num_warps": 8}
-LAST_SCALES: dict[tuple[int, torch.device], Tensor] = {}  # by a weight's address
 
 
 def by_tiles(kernel: Any, shape: dict[str, int], size: Any, *args: Any) -> None:
@@ -36,6 +44,8 @@ def stacked(parts: list[Tensor]) -> tuple[Any, tuple[Any, ...]]:
     if len(parts) == 1:
         return parts[0].shape, (parts[0].contiguous(), None, None, None, None)
     ends, absent = list(accumulate(part.shape[0] for part in parts)), [None] * (3 - len(parts))
+    if any(part.dtype != parts[0].dtype for part in parts):  # only some have master weights
+        parts = [part.float() for part in parts]
     pointers = [part.contiguous() for part in parts] + absent
     return (ends[-1], parts[0].shape[1]), (*pointers, *ends[:-1], *absent)
 
@@ -59,49 +69,68 @@ def floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
-def measure(size: Any, source: Any, dtype: torch.dtype, token_scale: Any = None) -> Tensor:
-    scale = source[0].new_zeros((), dtype=torch.float32)
-    by_tiles(kernels.measure, STREAM, size, *source, token_scale, scale, TRITON_DTYPES[dtype])
+def measure(x: Tensor, dtype: torch.dtype, token_scale: Tensor | None = None) -> Tensor:
+    scale = x.new_zeros((), dtype=torch.float32)
+    by_tiles(kernels.measure, STREAM, x.shape, x, token_scale, scale, TRITON_DTYPES[dtype])
     return scale
 
 
 def matmul_add(residual: Tensor, a: Fp8, b: Fp8) -> Tensor:
-    """The matmul is not given the tokens' scales: the addition, due in any case, applies them."""
+    """The matmul is given no scales: the addition, due in any case, applies them."""
     dtype = torch.bfloat16 if residual.dtype == torch.bfloat16 else torch.float32
-    product = matmul(Fp8(a.data, constant(1.0, residual.device)), b, dtype, fast_accum=True)
-    out = torch.empty_like(residual)
-    by_tiles(kernels.add_scaled, STREAM, out.shape, residual, product, a.inverse_scale, out)
+    one, out = constant(1.0, residual.device), torch.empty_like(residual)
+    product = matmul(Fp8(a.data, one), Fp8(b.data, one), dtype, fast_accum=True)
+    scales = a.inverse_scale, b.inverse_scale
+    by_tiles(kernels.add_scaled, STREAM, out.shape, residual, product, *scales, out)
     return out
 
 
-def cast(parts: list[Tensor], fmt: str, forms: Forms, scale: Tensor | None = None) -> Operand:
-    (size, source), dtype = stacked(parts), DTYPES[fmt]
-    scale = measure(size, source, dtype) if scale is None else scale
-    rows, columns, _ = out = allocate(parts[0], size, dtype, forms)
-    if forms.rows or forms.columns:
-        arguments = *source, None, *out, scale
-        by_tiles(kernels.cast_stacked, CAST, size, *arguments, TRITON_DTYPES[dtype])
-    return operand(rows, columns, source[0] if forms.plain else None, scale)
+def launch_cast(
+    parts: list[Tensor],
+    out: tuple[Tensor | None, ...],
+    scale: Tensor,
+    norm_weight: Tensor | None = None,
+    row_scales: Tensor | None = None,
+    weight: RowScales | None = None,
+) -> None:
+    """Fill the forms in `out`. A gradient, which comes with its `weight`'s scales, is in E5M2."""
+    if any(form is not None for form in out):
+        (size, source), dtype = stacked(parts), TRITON_DTYPES[E5M2 if weight else E4M3]
+        arguments = *source, norm_weight, row_scales, *out, scale, *(weight or [None, None])
+        by_tiles(kernels.cast_stacked, CAST, size, *arguments, dtype)
+
+
+def cast(x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
+    x = x.contiguous()
+    scale = measure(x, E4M3) if scale is None else scale
+    launch_cast([x], out := allocate(x, x.shape, E4M3, forms), scale)
+    return operand(out[0], out[1], x if forms.plain else None, scale)
+
+
+def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
+    scale = measure(grad := grad.contiguous(), E5M2)
+    launch_cast([grad], out := allocate(grad, grad.shape, E5M2, forms), scale, weight=weight)
+    return operand(out[0], out[1], grad if forms.plain else None, scale)
 
 
 def cast_weights(parts: list[Tensor]) -> Fp8:
-    """`cast` to E4M3, in one pass over the weights where it takes two.
-
-    A weight's scale seldom changes, so this guesses that it is the last one, and measures while it
-    casts. A second launch casts again if the guess was wrong, and otherwise ends at once.
-    """
-    (size, source), key = stacked(parts), (parts[0].data_ptr(), parts[0].device)
-    guess = LAST_SCALES.get(key, constant(1.0, key[1]))
-    out = Fp8(parts[0].new_empty(size, dtype=E4M3), parts[0].new_zeros((), dtype=torch.float32))
-    for again in False, True:
-        by_tiles(kernels.cast_on_a_guess, CAST, size, *source, *out, guess, again)
-    LAST_SCALES[key] = out.inverse_scale
+    (size, source), first = stacked(parts), parts[0]
+    out = Fp8(first.new_empty(size, dtype=E4M3), floats(first, size[0], 1))
+    factors = stagger(tuple(part.shape[0] for part in parts), first.device)
+    by_tiles(kernels.cast_weights, whole_rows(size[1], TOKENS), size, *source, factors, *out)
     return out
 
 
+def transposed_weights(parts: list[Tensor], scales: Tensor) -> Tensor:
+    out = allocate(scales, (scales.shape[0], parts[0].shape[1]), E4M3, Forms(columns=True))
+    launch_cast(parts, out, constant(1.0, scales.device), row_scales=scales)
+    return out[1]
+
+
 def transpose(codes: Tensor) -> Tensor:
-    out: Any = cast([codes], "e4m3", Forms(columns=True), constant(1.0, codes.device))
-    return out.columns.data
+    out = allocate(codes, codes.shape, E4M3, Forms(columns=True))
+    launch_cast([codes], out, constant(1.0, codes.device))
+    return out[1]
 
 
 def cast_tokens(x: Tensor) -> Fp8:
@@ -120,12 +149,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, forms: Forms) -> tuple[Opera
 
 
 def rebuild_rms_norm(norm: Norm, scale: Tensor, forms: Forms, dtype: torch.dtype) -> Operand:
-    size, source = stacked([norm.normalized])
-    rows, columns, plain = out = allocate(scale, size, E4M3, forms, dtype)
-    if any(forms):
-        arguments = *source, norm.weight, *out, scale
-        by_tiles(kernels.cast_stacked, CAST, size, *arguments, TRITON_DTYPES[E4M3])
-    return operand(rows, columns, plain, scale)
+    out = allocate(scale, norm.normalized.shape, E4M3, forms, dtype)
+    launch_cast([norm.normalized], out, scale, norm_weight=norm.weight)
+    return operand(*out, scale)
 
 
 def swiglu(gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
@@ -139,14 +165,13 @@ def swiglu(gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
 
 
 def swiglu_backward(
-    grad: Tensor, saved: Fp8, scale: Tensor, grad_forms: Forms, forms: Forms
+    grad: Tensor, saved: Fp8, scale: Tensor, grad_forms: Forms, forms: Forms, weight: RowScales
 ) -> tuple[Operand, Operand]:
-    grad_scale = measure(*stacked([grad]), E5M2, saved.inverse_scale)
+    grad_scale = measure(grad, E5M2, saved.inverse_scale)
     d_gate_up = *allocate(grad, saved.data.shape, E5M2, grad_forms, grad.dtype), grad_scale
     out = *allocate(grad, grad.shape, E4M3, forms, grad.dtype), scale
-    by_tiles(
-        kernels.swiglu_backward, SWIGLU_BACKWARD, grad.shape, grad, *saved, *d_gate_up, *out[1:]
-    )
+    arguments = grad, *saved, *d_gate_up, *weight, *out[1:]
+    by_tiles(kernels.swiglu_backward, SWIGLU_BACKWARD, grad.shape, *arguments)
     return operand(*d_gate_up), operand(*out)
 
 

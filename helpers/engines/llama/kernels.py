@@ -9,7 +9,7 @@ An argument that is None removes its branch at compile time.
 import triton
 import triton.language as tl
 
-from helpers.engines.kernels import addresses, rounded, store_tile, tile, to_fp8
+from helpers.engines.kernels import addresses, rounded, store_tile, tile
 
 E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
 # The number of tokens changes from batch to batch, and must not cause a new compilation.
@@ -22,13 +22,6 @@ def power_of_two_scale(largest, DTYPE: tl.constexpr):
     bits = (largest.to(tl.int32, bitcast=True) + 0x1F_FFFF) & 0x7F80_0000
     power: tl.constexpr = 2.0**-8 if DTYPE == E4M3 else 2.0**-15
     return tl.maximum(bits.to(tl.float32, bitcast=True) * power, 2.0**-100)
-
-
-@triton.jit
-def raise_scale(scale, size, DTYPE: tl.constexpr):
-    """Positive floats sort as their bits do, and an integer maximum is a single atomic."""
-    needed = power_of_two_scale(tl.max(size), DTYPE).to(tl.int32, bitcast=True)
-    tl.atomic_max(scale.to(tl.pointer_type(tl.int32)), needed, sem="relaxed")
 
 
 @triton.jit
@@ -55,50 +48,48 @@ def store_plain(plain, value, row, column, height, width, stride):
         tl.store(plain + row * stride + column, value, (row < height) & (column < width))
 
 
+@triton.jit
+def weight_shares(weight_scales, largest, column, width):
+    """What each column of a gradient is multiplied by, for the matmul with the weight's codes."""
+    return tl.load(weight_scales + column, column < width, 0.0) * tl.div_rn(1.0, tl.load(largest))
+
+
 @kernel
 def measure(
-    a, b, c, b_start, c_start, token_scale, scale, DTYPE: tl.constexpr,
+    x, token_scale, scale, DTYPE: tl.constexpr,
     height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Raise `scale` until this tile fits. With `token_scale`, until SwiGLU's gradient does."""
     row, column = tile(width, ROWS, COLUMNS)
-    size = tl.abs(load_stacked(a, b, c, b_start, c_start, row, column, height, width))
+    size = tl.abs(load_stacked(x, None, None, 0, 0, row, column, height, width))
     if token_scale is not None:
         size *= 512 * load_per_row(token_scale, row, height, 0.0)
-    raise_scale(scale, size, DTYPE)
-
-
-@kernel
-def cast_on_a_guess(
-    a, b, c, b_start, c_start, out, scale, guess, AGAIN: tl.constexpr,
-    height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    if AGAIN:  # noqa: SIM102 (this test is made at compile time, and the next is not)
-        if tl.load(scale) == tl.load(guess):
-            return
-    row, column = tile(width, ROWS, COLUMNS)
-    value = load_stacked(a, b, c, b_start, c_start, row, column, height, width)
-    codes = to_fp8(value, scale if AGAIN else guess, E4M3)
-    store_plain(out, codes, row, column, height, width, width)
-    if not AGAIN:
-        raise_scale(scale, tl.abs(value), E4M3)
+    # Positive floats sort as their bits do, and an integer maximum is a single atomic.
+    needed = power_of_two_scale(tl.max(size), DTYPE).to(tl.int32, bitcast=True)
+    tl.atomic_max(scale.to(tl.pointer_type(tl.int32)), needed, sem="relaxed")
 
 
 @kernel
 def cast_stacked(
-    a, b, c, b_start, c_start, weight, rows, columns, plain, scale, DTYPE: tl.constexpr,
+    a, b, c, b_start, c_start, norm_weight, row_scales, rows, columns, plain, scale,
+    weight_scales, largest, DTYPE: tl.constexpr,
     height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Cast a tile, after multiplying it by a norm's `weight` if there is one."""
+    """Cast a tile, after multiplying it by `norm_weight` or dividing it by `row_scales`."""
     word, column = tile(width, ROWS // 4, COLUMNS)
-    four = ()
+    four, shares = (), None
     for byte in tl.static_range(4):
-        value = load_stacked(a, b, c, b_start, c_start, 4 * word + byte, column, height, width)
-        if weight is not None:
-            value *= tl.load(weight + column, column < width, 0.0).to(tl.float32)
-        store_plain(plain, value, 4 * word + byte, column, height, width, width)
+        row = 4 * word + byte
+        value = load_stacked(a, b, c, b_start, c_start, row, column, height, width)
+        if norm_weight is not None:
+            value *= tl.load(norm_weight + column, column < width, 0.0).to(tl.float32)
+        if row_scales is not None:
+            value *= tl.div_rn(1.0, load_per_row(row_scales, row, height, 1.0))
+        store_plain(plain, value, row, column, height, width, width)
         four += (value,)
-    store_tile(four, rows, columns, scale, word, column, height, width, width, 0, DTYPE)
+    if weight_scales is not None:
+        shares = weight_shares(weight_scales, largest, column, width)
+    store_tile(four, rows, columns, scale, word, column, height, width, width, 0, DTYPE, shares)
 
 
 @triton.jit
@@ -147,10 +138,28 @@ def cast_tokens(x, out, scales, height, width, ROWS: tl.constexpr, COLUMNS: tl.c
 
 
 @kernel
-def add_scaled(residual, x, scales, out, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def cast_weights(
+    a, b, c, b_start, c_start, factors, out, scales, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program holds whole rows, so it can find their scales without a second pass."""
+    row, column, inside = whole_rows(height, width, ROWS, COLUMNS)
+    value = load_stacked(a, b, c, b_start, c_start, row, column, height, width)
+    scale = tl.maximum(tl.max(tl.abs(value), 1, keep_dims=True) * (1 / 448), 2.0**-100)
+    scale *= load_per_row(factors, row, height, 1.0)
+    tl.store(scales + row, scale, row < height)
+    tl.store(out + row * width + column, rounded(value * tl.div_rn(1.0, scale), E4M3), inside)
+
+
+@kernel
+def add_scaled(
+    residual, x, token_scales, weight_scales, out, height, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     row, column = tile(width, ROWS, COLUMNS)
     at, inside = row * width + column, (row < height) & (column < width)
-    value = tl.load(x + at, inside).to(tl.float32) * load_per_row(scales, row, height, 0.0)
+    value = tl.load(x + at, inside).to(tl.float32) * load_per_row(token_scales, row, height, 0.0)
+    value *= tl.load(weight_scales + column, column < width, 0.0)
     tl.store(out + at, tl.load(residual + at, inside) + value, inside)
 
 
@@ -176,8 +185,8 @@ def swiglu(
 
 @kernel
 def swiglu_backward(
-    grad, saved, saved_scales, rows, columns, plain, scale, out_columns, out_plain, out_scale,
-    height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    grad, saved, saved_scales, rows, columns, plain, scale, weight_scales, largest,
+    out_columns, out_plain, out_scale, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     word, column = tile(width, ROWS // 4, COLUMNS)
     d_gates, d_ups, outs = (), (), ()
@@ -198,8 +207,14 @@ def swiglu_backward(
         if plain is not None:
             store_plain(plain + width, d_ups[byte], row, column, height, width, 2 * width)
         store_plain(out_plain, outs[byte], row, column, height, width, width)
-    store_tile(d_gates, rows, columns, scale, word, column, height, width, 2 * width, 0, E5M2)
-    store_tile(d_ups, rows, columns, scale, word, column, height, width, 2 * width, width, E5M2)
+    shares = weight_shares(weight_scales, largest, column, width)
+    store_tile(
+        d_gates, rows, columns, scale, word, column, height, width, 2 * width, 0, E5M2, shares
+    )
+    shares = weight_shares(weight_scales + width, largest, column, width)
+    store_tile(
+        d_ups, rows, columns, scale, word, column, height, width, 2 * width, width, E5M2, shares
+    )
     store_tile(outs, None, out_columns, out_scale, word, column, height, width, width, 0, E4M3)
 
 

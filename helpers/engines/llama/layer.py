@@ -11,7 +11,8 @@ input on the way to its FP8 transpose, so a token saves only this:
     Q, K, V and attention's output        BF16   2, saved by attention itself
 
 A real model's outliers are in the inputs of the output and down projections, in a few tokens. So
-those two inputs have a scale for each token. Every other tensor has one scale.
+those two inputs have a scale for each token. A weight has a scale for each row, and every other
+tensor has one scale.
 """
 
 import sys
@@ -52,7 +53,7 @@ class NormQKV(torch.autograd.Function):
     def backward(ctx: Any, skip_grad: Tensor, out_grad: Tensor) -> Grads:
         refuse_second_derivative()
         qkv, (scale, *saved) = ctx.qkv, ctx.saved_tensors
-        grad = qkv.ops.cast([out_grad], "e5m2", qkv.grad_forms)
+        grad = qkv.cast_gradient(out_grad)
         return (
             None,
             None,
@@ -87,12 +88,10 @@ class AddProjection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> Grads:
         projection, (attended, token_scales, *_) = ctx.projection, ctx.saved_tensors
-        grad = projection.ops.cast([out_grad], "e5m2", projection.grad_forms)
+        grad = projection.cast_gradient(out_grad)
         d_attended = projection.input_grad(grad, out_grad.dtype)
         # A weight's gradient sums over the tokens, so there they must all have the same scale.
-        x = projection.ops.cast(
-            [attended], "e4m3", projection.saved_input_forms, token_scales.max()
-        )
+        x = projection.ops.cast(attended, projection.saved_input_forms, token_scales.max())
         return None, out_grad, d_attended, *projection.parameter_grads(grad, x)
 
 
@@ -116,10 +115,11 @@ class NormMLP(torch.autograd.Function):
         (gate_up, down), (scale, token_scales, *saved) = ctx.projections, ctx.saved_tensors
         hidden, norm = Fp8(*saved[:2]), Norm(*saved[2:6])
 
-        grad = down.ops.cast([out_grad], "e5m2", down.grad_forms)
+        grad = down.cast_gradient(out_grad)
         d_activated = down.input_grad(grad, out_grad.dtype)
+        forms = gate_up.grad_forms, down.saved_input_forms
         hidden_grad, activated = down.ops.swiglu_backward(
-            d_activated, hidden, token_scales.max(), gate_up.grad_forms, down.saved_input_forms
+            d_activated, hidden, token_scales.max(), *forms, gate_up.row_scales()
         )
         del d_activated  # these are the layer's largest tensors, so free each once it is spent
         down_grads = down.parameter_grads(grad, activated)
@@ -129,7 +129,7 @@ class NormMLP(torch.autograd.Function):
 
 
 def fused_layer(
-    layer: Any, ops: Any, x: Tensor, rotary: Any, mask: Any, options: dict[str, Any]
+    layer: Any, ops: Any, head_norms: bool, x: Tensor, rotary: Any, mask: Any, options: Any
 ) -> Tensor:
     """What transformers' `layer` computes for x [batch, time, width], from its own parameters."""
     attention, mlp, (batch, time, width) = layer.self_attn, layer.mlp, x.shape
@@ -142,7 +142,7 @@ def fused_layer(
     x, joined = NormQKV.apply(qkv, norm1.variance_epsilon, x, norm1.weight, *qkv.parameters)
     joined = joined.view(batch, time, -1, attention.head_dim)
     heads = [height // attention.head_dim for height in qkv.heights]
-    if hasattr(attention, "q_norm"):
+    if head_norms:
         joined = normalize_heads(attention, *joined.split(heads, dim=2))
     q, k, v = (part.transpose(1, 2) for part in Rotate.apply(ops, heads, joined, *rotary))
     attended = attend(attention, q, k, v, mask, options).reshape(batch * time, -1)

@@ -29,16 +29,18 @@ class Head:
     def prepare(self, weight: Tensor, dtype: torch.dtype, needs: list[bool]) -> None:
         """`needs` says which gradients are wanted: the input's, and the weight's."""
         self.needs, self.plain = needs, weight if self.fp8_logits else weight.to(dtype)
-        forms = Forms(rows=self.fp8_logits, columns=self.fp8_grads and needs[0])
-        self.fp8: Any = self.ops.cast([self.plain], "e4m3", forms) if any(forms) else None
+        if self.fp8_logits:
+            self.rows = self.ops.cast_weights([weight])
+        if self.fp8_grads and needs[0]:  # this copy has one scale: no logit is computed from it
+            self.columns = self.ops.cast(self.plain, Forms(columns=True)).columns
 
     def chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Any, Any]:
         """These tokens' summed loss, and its gradients."""
         ops, (needs_x, needs_weight) = self.ops, self.needs
         forms = Forms(rows=self.fp8_logits, columns=self.fp8_grads and needs_weight)
-        x8: Any = ops.cast([x], "e4m3", forms) if any(forms) else None
+        x8: Any = ops.cast(x, forms) if any(forms) else None
         if self.fp8_logits:
-            logits = ops.matmul(x8.rows, self.fp8.rows, x.dtype, fast_accum=True)
+            logits = ops.matmul(x8.rows, self.rows, x.dtype, fast_accum=True)
         else:
             logits = x @ self.plain.T
         if not self.fp8_grads:
@@ -57,8 +59,8 @@ class Head:
         in common. So it would push every token the same way. We take it off the label's entry.
         """
         # No fast accumulator here: it would drop the many tiny probabilities beside the label's.
-        d_x = self.ops.matmul(grad, self.fp8.columns, dtype)
-        ones = self.fp8.columns.data.new_ones((16, len(self.plain)))  # FP8 matmuls need 16 rows
+        d_x = self.ops.matmul(grad, self.columns, dtype)
+        ones = self.columns.data.new_ones((16, len(self.plain)))  # FP8 matmuls need 16 rows
         excess = self.ops.matmul(grad, Fp8(ones, constant(1.0, ones.device)), torch.float32)[:, :1]
         return d_x.addcmul_(self.plain[labels.clamp(min=0)], excess, value=-1)
 

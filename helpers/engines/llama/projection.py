@@ -5,27 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.engines.fp8_tensors import Forms, Fp8, constant
+from helpers.engines.fp8_tensors import Forms, Fp8, Operand, RowScales
 from helpers.engines.llama.lora import adapters_of, base_of, stacks
 
-COLUMNS = Forms(columns=True)
 
-
-def full_weight(linear: Any, device: Any = None) -> Tensor:
-    """The weight's values. One that is stored in FP8 holds bytes, and its layer holds the scale."""
+def full_weight(linear: Any) -> Tensor:
+    """The weight's values. A layer that is stored in FP8 holds them on the CPU."""
     if linear.weight.dtype != torch.uint8:
         return linear.weight
-    values = linear.weight.view(torch.float8_e4m3fn).float() * linear.weight_scale
-    return values.view(linear.out_features, -1).to(linear.weight_dtype).to(device)
+    return linear.original_weight.to(linear.weight.device)
 
 
-def stacked_codes(parts: list[Tensor], height: int) -> Tensor:
-    """Stored weights as one E4M3 matrix. They share one buffer until the model is moved."""
-    first, count = parts[0], sum(part.numel() for part in parts)
-    shared = all(part.data_ptr() - part.storage_offset() == first.data_ptr() for part in parts)
-    whole = shared and first.untyped_storage().nbytes() == count
-    codes = first.as_strided((count,), (1,)) if whole else torch.cat(parts)
-    return codes.view(torch.float8_e4m3fn).view(height, -1)
+def joined(parts: list[Tensor], share: bool) -> Tensor:
+    """Vectors end to end. If they may `share` the result's memory, the next call copies nothing."""
+    first, sizes = parts[0], [part.numel() for part in parts]
+    start, whole = first.data_ptr(), sum(sizes) * first.element_size()
+    offsets = (part.data_ptr() - part.storage_offset() * part.element_size() for part in parts)
+    if first.untyped_storage().nbytes() == whole and all(each == start for each in offsets):
+        return first.as_strided((sum(sizes),), (1,))
+    with torch.inference_mode(False):
+        out = torch.cat(parts)
+        for part, place in zip(parts, out.split(sizes), strict=True) if share else ():
+            part.data = place
+    return out
 
 
 class Projection:
@@ -47,7 +49,8 @@ class Projection:
         stored = [weight.dtype == torch.uint8 for weight in self.weights]
         self.stored = all(stored)
         if self.stored:
-            self.scale = constant(linears[0].weight_scale, self.weights[0].device)
+            self.share = not hasattr(linears[0], "_is_fsdp_managed_module")  # or FSDP owns them
+            self.scales = joined([linear.weight_scales for linear in linears], True)[:, None]
         elif any(stored):  # an adapter has been merged into one of them
             self.weights = [full_weight(linear) for linear in linears]
         self.parameters = [*self.weights, *(bias for bias, _ in self.biases)]
@@ -59,13 +62,17 @@ class Projection:
         self.saved_input_forms = Forms(columns=self.trains, plain=adapted)
         self.grad_forms = Forms(True, self.trains, plain=adapted or bool(self.biases))
 
+    def stored_codes(self) -> Tensor:
+        codes = joined(self.weights, self.share)
+        return codes.view(torch.float8_e4m3fn).view(sum(self.heights), -1)
+
     def output(self, x: Any, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
         """X @ W.T. With a `residual` to add it to, X has a scale for each token."""
         if self.stored:
-            weight = Fp8(stacked_codes(self.weights, sum(self.heights)), self.scale)
+            weight = Fp8(self.stored_codes(), self.scales)
         else:
             weight = self.ops.cast_weights(self.weights)
-            self.scale = weight.inverse_scale
+            self.scales = weight.inverse_scale
         if residual is None:
             out = self.ops.matmul(x.rows, weight, dtype, fast_accum=True)
         else:
@@ -76,14 +83,21 @@ class Projection:
             adapter.add_output(x.plain, out)
         return out
 
+    def row_scales(self) -> RowScales:
+        """Backward starts here: the output's gradient is cast with these."""
+        self.largest = self.scales.max()
+        return RowScales(self.scales, self.largest)
+
+    def cast_gradient(self, out_grad: Tensor) -> Operand:
+        return self.ops.cast_gradient(out_grad, self.grad_forms, self.row_scales())
+
     def input_grad(self, grad: Any, dtype: torch.dtype) -> Tensor:
         """G @ W. Casting the weights again is cheap, and saves keeping a copy of every one."""
         if self.stored:
-            codes = stacked_codes(self.weights, sum(self.heights))
-            transposed = Fp8(self.ops.transpose(codes), self.scale)
+            transposed = self.ops.transpose(self.stored_codes())
         else:
-            transposed = self.ops.cast(self.weights, "e4m3", COLUMNS, self.scale).columns
-        d_x = self.ops.matmul(grad.rows, transposed, dtype, fast_accum=True)
+            transposed = self.ops.transposed_weights(self.weights, self.scales)
+        d_x = self.ops.matmul(grad.rows, Fp8(transposed, self.largest), dtype, fast_accum=True)
         for adapter in self.adapters:
             adapter.add_input_grad(grad.plain, d_x)
         return d_x
@@ -92,7 +106,8 @@ class Projection:
         """G.T @ X, and the rest, in the order of `parameters`. Call it after `input_grad`."""
         grads: list[Tensor | None] = [None] * len(self.weights)
         if self.trains:
-            d_weights = self.ops.matmul(grad.columns, x.columns, self.weights[0].dtype)
+            dtype = next(weight.dtype for weight in self.weights if weight.requires_grad)
+            d_weights = self.ops.matmul(grad.columns, x.columns, dtype)
             grads = list(d_weights.split_with_sizes(self.heights))
         for bias, outputs in self.biases:
             grads.append(grad.plain[:, outputs].sum(0) if bias.requires_grad else None)
