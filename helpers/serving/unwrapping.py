@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from helpers.conversion.mixins import restore
 from helpers.errors import SettingError
 
 
@@ -54,9 +55,12 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def merged(layer: Any, name: str) -> nn.Module:
-    """A copy of peft's layer on the CPU, with whichever adapters are active merged into it."""
+    """An FP32 copy of peft's layer on the CPU, with its active adapters merged into it."""
     on_cpu = {id(w): nn.Parameter(w.data.to("cpu", copy=True), False) for w in layer.parameters()}
     layer, active = copy.deepcopy(layer, on_cpu), not layer.disable_adapters
+    for module in layer.modules():
+        restore(module)
+    layer.float()  # a sum in 16 bits would round a small update away
     try:
         if hasattr(layer, "unload_and_optionally_merge_module"):
             return layer.unload_and_optionally_merge_module(active, False, None)
