@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from helpers.conversion.selection import reasons_to_leave
 from helpers.errors import CheckpointError, DivergedError, SettingError, UnavailableError, as_path
 from helpers.serving.pretrained import on_meta, quiet_transformers
+from helpers.serving.rounding import fp8_rows, narrowed
 from helpers.serving.unwrapping import base_model, plain_tensors
 
 # vLLM joins each group into one matrix, and refuses a checkpoint that keeps only a part of one.
@@ -39,7 +40,8 @@ def export(
     Each linear layer but the head gets E4M3 weights, with a scale for each output. Adapters are
     merged in. The model itself is not changed. Serve the result with `vllm serve FOLDER`.
 
-    dtype: of everything else, such as the embedding and the scales. By default, the model's own.
+    dtype: of everything else, such as the embedding and the scales. By default BF16, or FP16
+        for a model that is in FP16.
     keep: modules to leave out of FP8: names, or patterns such as "*.down_proj".
     weights_only: tell the server not to round each layer's input to FP8, which it otherwise does.
     """
@@ -75,9 +77,14 @@ def export(
 
 def blank_model(transformers: Any, model: Any, dtype: torch.dtype | None) -> Any:
     """What `from_pretrained` will build and expect to fill, with no weights."""
-    kind, dtype = type(model).__name__, dtype or model.dtype
+    kind = type(model).__name__
+    # SGLang would serve a float32 config in FP16, which can overflow.
+    dtype = dtype or (torch.float16 if model.dtype == torch.float16 else torch.bfloat16)
     if getattr(model.config, "quantization_config", None):
-        raise SettingError("The model is quantized already. Export the one that it was made from.")
+        raise SettingError(
+            "The model is quantized already. Export the one that it was made from, or load it with "
+            "quantization_config=transformers.CompressedTensorsConfig(dequantize=True)."
+        )
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise SettingError(f"dtype is {dtype!r}. Give torch.bfloat16, float16 or float32.")
     known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -125,7 +132,6 @@ def fp8_config(blank: Any, keep: str | Iterable[str], weights_only: bool) -> Any
 
 def fp8_state(model: Any, blank: Any, config: Any) -> dict[str, Tensor]:
     """The checkpoint's tensors, on the CPU. They leave the GPU one at a time."""
-    from compressed_tensors.compressors import FloatQuantizationCompressor
     from compressed_tensors.quantization.utils import calculate_qparams
 
     state, expected, scheme = {}, blank.state_dict(), config.config_groups["group_0"]
@@ -135,8 +141,7 @@ def fp8_state(model: Any, blank: Any, config: Any) -> dict[str, Tensor]:
         if (wanted := expected.pop(name, None)) is None or wanted.shape != values.shape:
             raise SettingError(f"The config has no {name} of shape {[*values.shape]}, {mismatch}")
         values = values.cpu()
-        state[name] = values.to(wanted.dtype, copy=True)
-        if not state[name].isfinite().all():
+        if not values.to(wanted.dtype).isfinite().all():
             raise DivergedError(
                 f"{name} is not finite in {wanted.dtype}. Export an earlier checkpoint, or, if it "
                 "only overflows float16, pass dtype=torch.bfloat16."
@@ -144,11 +149,9 @@ def fp8_state(model: Any, blank: Any, config: Any) -> dict[str, Tensor]:
         if name.removesuffix(".weight") in linears:
             values = values.float()
             scale, _ = calculate_qparams(*values.aminmax(dim=1, keepdim=True), scheme.weights)
-            # The loader holds the scale in `dtype`, so the weight is divided by that very number.
-            scale = scale.to(wanted.dtype).clamp(min=torch.finfo(wanted.dtype).tiny)
-            layer = {"weight": values, "weight_scale": scale.float()}
-            state[name] = FloatQuantizationCompressor.compress(layer, scheme)["weight"]
-            state[f"{name}_scale"] = scale
+            state[name], state[f"{name}_scale"] = fp8_rows(values, scale, wanted.dtype)
+        else:
+            state[name] = narrowed(values, wanted.dtype)
     if expected:
         raise SettingError(f"The model lacks its config's {next(iter(expected))}, {mismatch}")
     return state

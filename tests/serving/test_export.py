@@ -71,7 +71,7 @@ def other(config, **settings):
     [
         *((family, torch.float32, None) for family in FAMILIES),
         ("qwen2", torch.bfloat16, None),
-        ("qwen2", torch.float32, torch.bfloat16),
+        ("qwen2", torch.float32, torch.float32),
         ("llama", torch.float16, None),
     ],
 )
@@ -80,7 +80,8 @@ def test_every_byte_is_what_ml_dtypes_makes_of_the_weight(family, dtype, asked, 
     weight = model.model.layers[0].mlp.up_proj.weight.data
     weight[0], weight[1, 2] = 0, 300
     stored = on_disk(helpers.export(model, tmp_path / "out", dtype=asked))
-    kind = np.dtype(str(asked or dtype).removeprefix("torch."))
+    written = asked or (torch.bfloat16 if dtype == torch.float32 else dtype)
+    kind = np.dtype(str(written).removeprefix("torch."))
     for name, weight in model.named_parameters():  # a tied weight is there once
         values = weight.detach().float().numpy()
         if name.endswith("proj.weight"):
@@ -93,7 +94,7 @@ def test_every_byte_is_what_ml_dtypes_makes_of_the_weight(family, dtype, asked, 
             expected = values.astype(kind)
         assert stored.pop(name).tobytes() == expected.tobytes(), name
     assert not stored
-    assert load(tmp_path / "out").dtype == (asked or dtype)
+    assert load(tmp_path / "out").dtype == written
 
 
 RELOAD = """
@@ -116,14 +117,15 @@ def test_it_loads_in_a_process_that_cannot_import_helpers(tmp_path):
     helpers.export(model, tmp_path / "out", hf.ByT5Tokenizer())
     subprocess.run([sys.executable, "-c", RELOAD], cwd=tmp_path, check=True)
     loaded, after_a_pass, ids, got, text = torch.load(tmp_path / "result.pt")
-    assert (loaded, after_a_pass) == ({1}, {4})  # as docs/shipping.md says
+    assert (loaded, after_a_pass) == ({1}, {2})  # as docs/shipping.md says
     assert ids.tolist() == [[*(byte + 3 for byte in b"To be"), 1]] and text.shape == (1, 6 + 3)
     assert 0.01 < relative_error(got, model(ids).logits) < 0.1
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_transformers_rounds_the_inputs_unless_told_not_to(weights_only, tmp_path):
-    helpers.export(small("qwen2"), tmp_path, weights_only=weights_only, keep="*.1.mlp")
+    options = {"dtype": torch.float32, "weights_only": weights_only, "keep": "*.1.mlp"}
+    helpers.export(small("qwen2"), tmp_path, **options)
     model, stored = load(tmp_path), load_file(tmp_path / "model.safetensors")
     logits(model)
     x, name = torch.randn(2, 5, 96) ** 3, "model.layers.0.self_attn.q_proj"
@@ -238,7 +240,7 @@ def test_other_architectures_and_odd_widths(config, tmp_path):
     model = other(config, **SHAPE | HEADS | {"intermediate_size": 100, "pad_token_id": 0})
     loaded = load(helpers.export(model, tmp_path))
     sizes = [m.weight.element_size() for m in loaded.modules() if isinstance(m, nn.Linear)]
-    assert sizes == [1] * (len(sizes) - 1) + [4]
+    assert sizes == [1] * (len(sizes) - 1) + [2]
     assert relative_error(logits(loaded), logits(model)) < 0.1
 
 
@@ -304,7 +306,7 @@ def test_bad_arguments_are_refused(tmp_path):
         ({"dtype": "bf16"}, "torch.bfloat16"),
         ({"tokenizer": "gpt2"}, "tokenizer is a str"),
         ({"folder": None}, "Give a path"),
-        ({"model": load(helpers.export(small(), tmp_path / "first"))}, "quantized already"),
+        ({"model": load(helpers.export(small(), tmp_path / "first"))}, "dequantize=True"),
     ]:
         with pytest.raises(SettingError, match=message):
             helpers.export(**{"model": small(), "folder": tmp_path / "out"} | options)
