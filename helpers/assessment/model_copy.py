@@ -83,7 +83,12 @@ class ModelCopy:
     """Holds the copy. The original is only ever read. The settings are for `convert`."""
 
     def __init__(
-        self, model: nn.Module, loss: Loss, optimizer: MakeOptimizer, masters: bool = True, **fusion: Any
+        self,
+        model: nn.Module,
+        loss: Loss,
+        optimizer: MakeOptimizer,
+        masters: bool = True,
+        **fusion: Any,
     ) -> None:
         self.masters = masters
         self.original, self.compute_loss, self.make_optimizer = model, loss, optimizer
@@ -96,7 +101,7 @@ class ModelCopy:
         self.renew()
 
     def renew(self) -> None:
-        """A fresh copy of the original, with no conversion. Every run has the same master weights."""
+        """A fresh copy of the original, with no conversion, but with any master weights."""
         self.model: Any = None
         self.widened = False
         if self.device.type == "cuda":

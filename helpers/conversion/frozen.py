@@ -14,6 +14,7 @@ from helpers.conversion.mixins import Mixin, mix_in, restore
 from helpers.engines.llama.emulated_ops import cast_weights
 from helpers.engines.llama.lora import base_of, is_lora
 from helpers.engines.llama.projection import full_weight
+from helpers.numerics.updates import narrowed
 
 
 class StoredLinear(Mixin):
@@ -71,12 +72,24 @@ class StoredLinear(Mixin):
 class MergesIntoStored(Mixin):
     """peft merges by adding to the weight, so the original comes back for as long as that lasts."""
 
+    attributes = ("unmerged_weight",)
+    base_layer: Any
+
     def merge(self, *args: Any, **kwargs: Any) -> None:
-        restore(self.base_layer)
-        super().merge(*args, **kwargs)  # type: ignore[misc]
+        if isinstance(self.base_layer, StoredLinear):
+            self.unmerged_weight = self.base_layer.original_weight
+            restore(self.base_layer)
+        weight, dtype = self.base_layer.weight, self.base_layer.weight.dtype
+        weight.data = weight.data.to(torch.float32, copy=True)  # 16 bits would lose a small update
+        try:
+            super().merge(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            weight.data = narrowed(weight.data, dtype)
 
     def unmerge(self) -> None:
         super().unmerge()  # type: ignore[misc]
+        if (original := vars(self).pop("unmerged_weight", None)) is not None:
+            self.base_layer.weight.data.copy_(original)  # subtracting leaves rounding errors
         store(self)
 
 

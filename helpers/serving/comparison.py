@@ -40,12 +40,17 @@ def compare(reference: nn.Module, candidate: nn.Module, batches: Any) -> Score:
             raise SettingError("A model fills in masked tokens. Pass a causal language model.")
         if {w.is_meta for w in model.parameters()} == {True} and not hasattr(model, "_hf_hook"):
             raise SettingError("A model is on the meta device. Load its weights.")
-    if is_quantized(reference) or any(type(m).__name__ == "Float8Linear" for m in reference.modules()):
+    if is_quantized(reference) or any(
+        type(m).__name__ == "Float8Linear" for m in reference.modules()
+    ):
         raise SettingError(
             "The reference rounds to FP8 itself. Pass the model that it was made from, and put "
             "the reference first."
         )
-    if isinstance(gpt := unwrapped(reference), GPT) and gpt.choice.precision not in PLAIN_PRECISIONS:
+    if (
+        isinstance(gpt := unwrapped(reference), GPT)
+        and gpt.choice.precision not in PLAIN_PRECISIONS
+    ):
         reference = twin(gpt, "fp32")
     tally, remedy = Tally(), "Move one of them to another device, or use shorter sequences."
     with ExitStack() as undo, explain_out_of_memory("running both models", remedy):

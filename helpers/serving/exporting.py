@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from helpers.conversion.selection import reasons_to_leave
 from helpers.errors import CheckpointError, DivergedError, SettingError, UnavailableError, as_path
+from helpers.numerics.updates import fp8_rows, narrowed
 from helpers.serving.pretrained import on_meta, quiet_transformers
-from helpers.serving.rounding import fp8_rows, narrowed
 from helpers.serving.unwrapping import base_model, plain_tensors
 
 # vLLM joins each group into one matrix, and refuses a checkpoint that keeps only a part of one.

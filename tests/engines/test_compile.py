@@ -10,7 +10,7 @@ import torch
 from launches import noting_launches
 
 import helpers
-from helpers.engines.fp8_tensors import Forms
+from helpers.engines.fp8_tensors import Forms, RowScales
 
 triton = pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
 CAPABILITIES = [89, 90, 100]
@@ -31,17 +31,27 @@ def run_the_llama_operations():
 
     x, hidden, gate_up = (torch.zeros(16, n, dtype=torch.bfloat16) for n in (2048, 8192, 16384))
     forms, table = Forms(True, True, True), torch.zeros(1, 16, 64)
-    ops.cast([x], "e5m2", forms)
+    weight = ops.cast_weights([x.float()] * 3)
+    scales = RowScales(weight.inverse_scale, weight.inverse_scale.max())
+    ops.transposed_weights([x.float()] * 3, scales.each)
+    ops.cast(x, forms)
+    ops.cast_gradient(x, forms, scales)
     ops.transpose(ops.cast_tokens(x).data)
-    ops.matmul_add(x, ops.cast_tokens(x), ops.cast_weights([x.float()] * 3))
+    ops.matmul_add(x, ops.cast_tokens(x), weight)
     normed, norm = ops.rms_norm(x, torch.zeros(2048), 1e-5, forms)
     ops.rebuild_rms_norm(norm, normed.rows.inverse_scale, forms, x.dtype)
     ops.norm_backward(x, x, norm)
     saved = ops.swiglu(gate_up, forms)[1]
-    ops.swiglu_backward(hidden, saved, normed.rows.inverse_scale, forms, forms)
+    ops.swiglu_backward(hidden, saved, normed.rows.inverse_scale, forms, forms, scales)
     qkv = ops.rotate(x.new_zeros(1, 16, 48, 64), [32, 8, 8], table, table)
     ops.rotate_backward(*qkv, table, table)
     ops.cross_entropy(hidden, torch.zeros(16, dtype=torch.int64), forms)
+
+
+def run_the_drop_in_layer():
+    from helpers.engines.native_linear import cast
+
+    cast(torch.zeros(16, 2048, dtype=torch.bfloat16), "e5m2", torch.ones(2048, 1))
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +60,7 @@ def launches():
     with noting_launches() as noted:
         run_the_gpt_block()
         run_the_llama_operations()
+        run_the_drop_in_layer()
     found = {}
     for kernel, args, options in noted:
         kinds = [arg.dtype if torch.is_tensor(arg) else type(arg) is int or arg for arg in args]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import helpers
 from helpers.analysis.measure import relative_error
-from helpers.serving.rounding import fp8_rows, narrowed
+from helpers.numerics.updates import fp8_rows, narrowed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SCALES = {

@@ -1,4 +1,4 @@
-"""Round a checkpoint's tensors without taking away what a fine-tune added to them.
+"""Round weights without taking away what a fine-tune added to them.
 
 Nearest rounding has the least error, and keeps a small update if the weights lie anywhere between
 the format's values: a few cross a border, and move a whole step. Weights that started on those
@@ -39,10 +39,10 @@ def is_clear(c: Tensor, error: Tensor) -> bool:
 
 def round_randomly(x: Tensor, fmt: Format) -> Tensor:
     """The values seed the draws: tied tensors stay equal, and other tensors' errors independent."""
-    x = x.clone(memory_format=torch.contiguous_format)
+    on_cpu = x.to("cpu", memory_format=torch.contiguous_format, copy=True)
     with private_random_state("cpu"):
-        torch.default_generator.manual_seed(zlib.crc32(x.numpy().data))
-        return snap_randomly_(x, fmt)
+        torch.default_generator.manual_seed(zlib.crc32(on_cpu.numpy().data))
+        return snap_randomly_(on_cpu, fmt).to(x.device)
 
 
 def some_rows(x: Tensor) -> Tensor:
