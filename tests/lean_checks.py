@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from helpers.errors import DivergedError, SettingError
@@ -25,6 +26,36 @@ def push(layer, optimizer, gradient):
     (layer.weight * gradient).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def snapshot(optimizer, weight):
+    """A weight and its state, bit for bit."""
+    state = {**optimizer.state[weight], "weight": weight.detach()}
+    return {k: v if k == "step" else v.view(torch.uint8).tolist() for k, v in state.items()}
+
+
+def second_optimizer(weight):
+    torch.optim.AdamW([weight], weight_decay=0.0).step()
+
+
+LATE_USES = {
+    "clamp_": lambda w: w.grad.clamp_(-1, 1),
+    "data": lambda w: w.grad.data.mul_(0.5),
+    "assign": lambda w: setattr(w, "grad", w.grad.clamp(-1, 1)),
+    "index": lambda w: w.grad.__setitem__(0, 0.0),
+    "add_": lambda w: w.grad.add_(w.detach()),
+    "by its norm": lambda w: w.grad.mul_((1 / w.grad.norm()).clamp(max=1)),
+    "value": lambda w: clip_grad_value_(w, 1.0),
+    "value, foreach": lambda w: clip_grad_value_(w, 1.0, foreach=True),
+    "norm": lambda w: clip_grad_norm_(w, 1.0),
+    "slack norm": lambda w: clip_grad_norm_(w, 1e9),
+    "slack norm, foreach": lambda w: clip_grad_norm_(w, 1e9, foreach=True),
+    "1-norm": lambda w: w.grad.norm(1),
+    "row norms": lambda w: w.grad.norm(dim=1),
+    "numpy": lambda w: w.grad.cpu().numpy(),
+    "save": lambda w: torch.save(w.grad, io.BytesIO()),
+    "second optimizer": second_optimizer,
+}
 
 
 class LeanChecks:
@@ -132,14 +163,15 @@ class LeanChecks:
         weights = list(model.parameters())
         for weight in weights:  # these run before the optimizer's hooks
             weight.register_post_accumulate_grad_hook(
-                lambda _: alive.append(sum(w.grad is not None for w in weights))
+                lambda _: alive.append(sum(type(w.grad) is torch.Tensor for w in weights))
             )
         optimizer = lean_optimizer(model, 1e-2)
         self.loss(model).backward()
         assert alive == [1] * len(weights)
-        assert all(weight.grad is None for weight in weights)
+        assert not any(type(weight.grad) is torch.Tensor for weight in weights)
         moved = flat(model)
         optimizer.step()
+        assert all(weight.grad is None for weight in weights)
         assert torch.equal(flat(model), moved)
 
     @pytest.mark.parametrize("reentrant", [False, True])
@@ -173,30 +205,95 @@ class LeanChecks:
         assert torch.equal(torch.rand(4, device=self.device), expected)
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-    @pytest.mark.parametrize("bad", [math.nan, math.inf])
-    def test_one_gradient_that_is_not_finite_stops_the_run(self, dtype, bad):
-        layer = self.layer(dtype)
-        gradient = torch.ones_like(layer.weight)
-        gradient[3, 5] = bad
-        with pytest.raises(DivergedError, match="checkpoint"):
-            push(layer, lean_optimizer(layer), gradient)
+    @pytest.mark.parametrize("bad", [math.nan, math.inf, 1e20])
+    @pytest.mark.parametrize("earlier", [0, 2])
+    def test_a_bad_gradient_leaves_no_trace(self, dtype, bad, earlier):
+        ends = []
+        for spoil in False, True:
+            layer = self.layer(dtype)
+            optimizer = lean_optimizer(layer, 0.1, weight_decay=0.1)
+            gradients = torch.randn(earlier + 2, WIDTH, WIDTH, device=self.device)
+            gradients[-1, 3, 5] = bad
+            for gradient in gradients[:earlier]:
+                push(layer, optimizer, gradient)
+            if spoil:
+                with pytest.raises(DivergedError, match="next batch"):
+                    push(layer, optimizer, gradients[-1])
+            push(layer, optimizer, gradients[-2])
+            ends.append(snapshot(optimizer, layer.weight))
+        assert ends[0] == ends[1]
 
-    def test_a_second_backward_is_refused_before_it_moves_a_weight(self):
+    @pytest.mark.parametrize("hooks", [True, False])
+    def test_no_weight_moves_after_a_bad_gradient(self, hooks):
+        model, order = self.llama(), []
+        optimizer = lean_optimizer(model, 1e-2)
+        self.train(model, optimizer, range(2))
+        before = {weight: snapshot(optimizer, weight) for weight in model.parameters()}
+        for weight in before:
+            weight.register_post_accumulate_grad_hook(order.append)
+        if not hooks:
+            optimizer.remove_hooks()
+        spoiled = model.model.layers[1].self_attn.o_proj.weight
+        with spoiled.register_hook(lambda gradient: gradient * math.nan):
+            self.loss(model).backward()
+        early = order[: [weight is spoiled for weight in order].index(True)] if hooks else []
+        with pytest.raises(DivergedError, match=f"{len(order) - len(early)} of {len(order)}"):
+            optimizer.step()
+        assert {w for w in before if snapshot(optimizer, w) != before[w]} == set(early)
+        assert self.train(model, optimizer, range(2)).isfinite().all()
+
+    @pytest.mark.parametrize("set_to_none", [None, True, False])
+    def test_a_second_backward_is_refused_before_it_moves_a_weight(self, set_to_none):
         model = self.llama()
         optimizer = lean_optimizer(model, 1e-2)
         self.loss(model).backward()
         moved = flat(model)
+        if set_to_none is not None:
+            model.zero_grad(set_to_none)
         with pytest.raises(SettingError, match="after every backward"):
             self.loss(model).backward()
         assert torch.equal(flat(model), moved)
-        self.train(model, optimizer, range(2))  # the mended loop runs
+        assert not torch.equal(self.train(model, optimizer, range(2)), moved)
 
-    def test_a_grad_scaler_is_refused(self):
+    @pytest.mark.parametrize("use", LATE_USES)
+    def test_a_late_use_of_a_gradient_is_refused(self, use):
+        layer = self.layer()
+        optimizer = lean_optimizer(layer, 0.25)
+        layer.weight.sum().backward()
+        with pytest.raises(SettingError, match="register_hook.*remove_hooks"):
+            LATE_USES[use](layer.weight)
+        push(layer, optimizer, 1.0)
+        assert flat(layer).tolist() == pytest.approx([0.5] * WIDTH**2, rel=1e-4)
+
+    @pytest.mark.parametrize("foreach", [None, True])
+    def test_the_norm_is_the_true_one(self, foreach):
+        model, plain = self.llama(torch.float32), self.llama(torch.float32)
+        optimizer = lean_optimizer(model)
+        for each in model, plain:
+            self.loss(each).backward()
+        norm = clip_grad_norm_(model.parameters(), math.inf, foreach=foreach)
+        optimizer.step()
+        wanted = get_total_norm([weight.grad for weight in plain.parameters()])
+        assert float(f"{norm:.6f}") == pytest.approx(wanted.item(), rel=1e-4)
+
+    @pytest.mark.parametrize("by_hand", [False, True])
+    def test_a_scaled_gradient_is_refused_and_forgotten(self, by_hand):
         layer, scaler = self.layer(), torch.amp.GradScaler(self.device)
-        optimizer = lean_optimizer(layer)
+        optimizer = lean_optimizer(layer, 0.25)
         scaler.scale(layer.weight.sum()).backward()
         with pytest.raises(SettingError, match="BF16"):
-            scaler.step(optimizer)
+            layer.weight.grad.div_(scaler.get_scale()) if by_hand else scaler.step(optimizer)
+        push(layer, optimizer, -1.0)  # scaled moments would carry the weight further down
+        assert flat(layer).tolist() == pytest.approx([1.0] * WIDTH**2, rel=1e-4)
+
+    def test_bf16_weights_may_become_fp32(self):
+        layer = self.layer(torch.bfloat16)
+        optimizer = lean_optimizer(layer, 0.25)
+        push(layer, optimizer, 1.0)
+        layer.weight.data = layer.weight.data.float()
+        before, optimizer.param_groups[0]["lr"] = flat(layer).clone(), 1e-4
+        push(layer, optimizer, 1.0)
+        assert (before - flat(layer)).tolist() == pytest.approx([1e-4] * WIDTH**2, rel=0.01)
 
     def test_trainer_learns_and_resumes(self, tmp_path):
         whole, resumed = self.llama(), self.llama()
@@ -204,6 +301,7 @@ class LeanChecks:
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         assert losses[-1] < losses[0] - 0.3
+        assert trainer.state.log_history[0]["grad_norm"] > 0.1
         trainer = self.trainer(resumed, tmp_path / "resumed", max_grad_norm=0)
         trainer.train(resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-4"))
         assert torch.equal(flat(resumed), flat(whole))
@@ -212,6 +310,7 @@ class LeanChecks:
         ("settings", "remedy"),
         [
             ({}, "max_grad_norm=0"),
+            ({"max_grad_norm": 1e9}, "max_grad_norm=0"),
             ({"max_grad_norm": 0, "gradient_accumulation_steps": 2}, "accumulation_steps=1"),
         ],
     )

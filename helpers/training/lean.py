@@ -3,8 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,11 +14,11 @@ from torch.utils.hooks import RemovableHandle
 from helpers.errors import DivergedError, SettingError, UnavailableError, as_float, check_is_model
 from helpers.hardware.machine import detect
 from helpers.training.run import Run
+from helpers.training.spent import ACCUMULATE, RESCALE, USE, SpentGradient
 
 BLOCK = 256  # values that share a scale
 MOMENTS = ("mean", "mean_scale", "rms", "rms_scale")
-KEEP_GRADIENTS = "call optimizer.remove_hooks() first, which keeps the gradients until step()"
-_OPTIMIZERS: "weakref.WeakSet[LeanAdamW]" = weakref.WeakSet()
+LIMIT = 1e19  # a gradient with a norm below this has squares that fit in FP32
 
 
 def lean_optimizer(
@@ -37,18 +36,21 @@ def lean_optimizer(
     Vectors, such as biases and the weights of norms, are not decayed. AdamW and FP8 are torchao's.
     It is compiled on a GPU with FP8, and runs uncompiled, and far slower, on a CPU or an older GPU.
 
-    Call `step()` after each backward pass, as usual. It raises `DivergedError` if a gradient was
-    not finite. The gradients never exist together, which rules out four things:
+    Call `step()` after each backward pass, as usual. A gradient that is not finite leaves its
+    weight and state as they were, and all later ones of that pass too. `step()` then raises
+    `DivergedError`, and the loop can go on with the next batch.
+
+    Between backward and `step()`, a `.grad` has its shape and its 2-norm but no values. These
+    raise `SettingError`, the first three after one backward pass has taken its plain step:
 
     - gradient accumulation;
-    - clipping by the global norm (give `Trainer` `max_grad_norm=0`; it then logs a norm of 0);
-    - FP16 with a `GradScaler`;
+    - clipping (give `Trainer` `max_grad_norm=0`), or any other use of the values in `.grad`;
+    - a `GradScaler`, or rescaling by hand, after which the moments start afresh;
     - several ranks, under DDP or FSDP.
 
-    Each raises `SettingError`. The first three show only after one backward pass has moved the
-    weights. `remove_hooks()` leaves an ordinary optimizer, which can accumulate and clip. A new
-    lean optimizer for the same weights removes the hooks of the old one. To notice clipping, this
-    wraps the clipping functions of PyTorch and Accelerate, which go on working for other weights.
+    A hook from `weight.register_hook` sees the gradient in time, and can clip it. `remove_hooks()`
+    leaves an ordinary optimizer, which can do the first three. A new lean optimizer for the same
+    weights removes the hooks of the old one.
     """
     model = model.model if isinstance(model, Run) else model
     check_is_model(model)
@@ -58,92 +60,96 @@ def lean_optimizer(
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise SettingError("Every weight is frozen. Call requires_grad_() on those to train.")
-    if any(weight.dtype not in (torch.float32, torch.bfloat16) for weight in weights):
-        raise SettingError("The lean optimizer needs FP32 or BF16 weights. Call model.bfloat16().")
-    if any(weight.is_mps for weight in weights):
-        raise UnavailableError("Apple's GPUs cannot hold FP8 moments. Call model.cpu().")
-    if not (lr >= 0 and eps > 0 and weight_decay >= 0 and all(0 <= beta < 1 for beta in betas)):
-        raise SettingError("Give lr and weight_decay from 0 up, eps above 0, and betas in [0, 1).")
+    defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+    for weight in weights:
+        _check(weight, defaults)
     _refuse_several_ranks()
-    for earlier in list(_OPTIMIZERS):
-        if not earlier.hooks.keys().isdisjoint(weights):
-            earlier.remove_hooks()
     model.zero_grad()
     groups: list[dict[str, Any]] = [
         {"params": [weight for weight in weights if weight.dim() > 1]},
         {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
     ]
-    return LeanAdamW(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+    return LeanAdamW(groups, defaults)
 
 
 class LeanAdamW(torch.optim.Optimizer):
     """What `lean_optimizer` returns."""
 
-    _step_supports_amp_scaling = True  # so that a GradScaler reaches step(), which refuses it
-
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         self.hooks: dict[Tensor, RemovableHandle] = {}
-        self.stepped: set[Tensor] = set()  # since the last step()
+        # The weights since the last step(), each with the largest gradient norm up to its own.
+        self.stepped: dict[Tensor, Tensor] = {}
         super().__init__(groups, defaults)
-        _OPTIMIZERS.add(self)
-        _guard_clipping()
+        weakref.finalize(self, _release, self.stepped)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "hooks": {}, "stepped": {}}  # copied weights have none
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        # A weak reference, so that the model does not keep a discarded optimizer at work.
-        hook = functools.partial(_on_gradient, weakref.ref(self), len(self.param_groups) - 1)
+        hook = _Hook(self, len(self.param_groups) - 1)
         for weight in param_group["params"]:
+            for other in list((weight._post_accumulate_grad_hooks or {}).values()):
+                if isinstance(other, _Hook) and (earlier := other.owner()):
+                    earlier.remove_hooks()
             self.hooks[weight] = weight.register_post_accumulate_grad_hook(hook)
 
     def remove_hooks(self) -> None:
         """Stop stepping during backward. From now on `step()` updates the weights."""
+        self._settle()
         while self.hooks:
             self.hooks.popitem()[1].remove()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = torch.enable_grad()(closure)() if closure else None
-        if vars(self).pop("found_inf", None) is not None:  # left there by a GradScaler
-            self.refuse("use a GradScaler", "Reload the weights, and train in BF16, not FP16")
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight not in self.hooks and weight.grad is not None:
-                    self.update(weight, weight.grad, group)
-        # A gradient that is not finite spoils the scale of its block. The weights may not show
-        # it, because stochastic rounding can turn a NaN into zero.
-        scales = [self.state[weight]["rms_scale"] for weight in self.stepped]
-        self.stepped.clear()
-        if not nn.utils.get_total_norm(scales).isfinite():
+        waiting = [
+            (weight, group)
+            for group in self.param_groups
+            for weight in group["params"]
+            if weight.grad is not None and not isinstance(weight.grad, SpentGradient)
+        ]
+        for weight, group in waiting:
+            if weight in self.stepped:
+                self.refuse(USE)
+            _check(weight, group)
+        if waiting:
+            largest = _gather([_norm(weight.grad) for weight, _ in waiting]).max()
+            for weight, group in waiting:
+                self.update(weight, group, largest)
+        count = len(self.stepped)
+        if skipped := self._settle():
+            self.zero_grad()
             raise DivergedError(
-                "A gradient was not finite, and it has reached the weights. "
-                "Go back to a checkpoint, and lower the learning rate."
+                f"A gradient was not finite, or too large to square, so {skipped} of {count} "
+                "weights skipped this step. It reached no weight and no moment. "
+                "Go on with the next batch, and lower the learning rate if it happens often."
             )
         return loss
 
-    def update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        """Take one weight's step."""
+    def update(self, weight: Any, group: dict[str, Any], norm: Tensor) -> None:
+        """Take one weight's step, unless this norm or an earlier one is beyond the limit."""
         state, device = self.state[weight], weight.device
+        if self.stepped:
+            norm = torch.maximum(norm, next(reversed(self.stepped.values())).to(norm.device))
         rows = weight.detach().contiguous().view(-1, math.gcd(weight.numel(), BLOCK)).data
         if not state:
-            state["step"] = 0
             for name in ("mean", "rms"):
                 state[name] = torch.zeros_like(rows, dtype=torch.float8_e4m3fn)
                 state[f"{name}_scale"] = torch.zeros(len(rows), dtype=torch.float32, device=device)
-        state["step"] += 1
-        settings = (
-            state["step"],
-            float(group["lr"]),
-            *group["betas"],
-            group["weight_decay"],
-            group["eps"],
-        )
-        gradient = gradient.to_dense().reshape(rows.shape).data
+            state["step"] = 0
+        step = state["step"] + 1
+        settings = step, float(group["lr"]), *group["betas"], group["weight_decay"], group["eps"]
+        gradient = weight.grad.to_dense().reshape(rows.shape).data
         moments = [state[name] for name in MOMENTS]
-        _kernel(device)(rows, gradient, moments, *_as_tensors(settings, device))
+        _kernel(device)(rows, gradient, moments, norm.to(device), *_as_tensors(settings, device))
         if not weight.is_contiguous():
             weight.data.copy_(rows.view_as(weight))
-        self.stepped.add(weight)
+        state["step"], self.stepped[weight] = step, norm
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not all(saved["rms_scale"].isfinite().all() for saved in state_dict["state"].values()):
+            raise SettingError("The saved moments are not finite. Load an earlier checkpoint.")
+        self._settle()
         # The base class would cast the moments and their scales to the weights' dtype.
         super().load_state_dict({**state_dict, "state": {}})
         weights = [weight for group in self.param_groups for weight in group["params"]]
@@ -151,27 +157,89 @@ class LeanAdamW(torch.optim.Optimizer):
             moments = {name: saved[name].to(weights[index].device) for name in MOMENTS}
             self.state[weights[index]] = {**saved, **moments}
 
-    def refuse(self, action: str, remedy: str) -> NoReturn:
+    def refuse(self, reason: str) -> NoReturn:
         """Raise `SettingError`, and leave the optimizer ready for a mended loop."""
-        self.stepped.clear()
+        # A step of AdamW stays near the rate at any scale, but the moments would remember it.
+        polluted = list(self.stepped) if reason == RESCALE else []
+        self._settle()
         self.zero_grad()
+        for weight in polluted:
+            del self.state[weight]
+        _refuse(reason)
+
+    def _settle(self) -> int:
+        """End the pass, and count the weights that skipped it. Only this waits for the device."""
+        norms = _gather(list(self.stepped.values())).tolist() if self.stepped else []
+        skipped = [w for w, norm in zip(self.stepped, norms, strict=True) if not norm < LIMIT]
+        for weight in skipped:
+            self.state[weight]["step"] -= 1
+        _release(self.stepped)
+        return len(skipped)
+
+
+class _Hook:
+    """Steps a group's weights. It does not keep a discarded optimizer alive, and at work."""
+
+    def __init__(self, optimizer: LeanAdamW, group: int) -> None:
+        self.owner, self.group = weakref.ref(optimizer), group
+
+    def __call__(self, weight: Tensor) -> None:
+        if (optimizer := self.owner()) is None or weight.grad is None:
+            return
+        if weight in optimizer.stepped:
+            optimizer.refuse(ACCUMULATE)
+        group = optimizer.param_groups[self.group]
+        try:
+            _refuse_several_ranks()  # the process group may be younger than the optimizer
+            _check(weight, group)
+        except SettingError:
+            optimizer._settle()
+            optimizer.zero_grad()
+            raise
+        norm = _norm(weight.grad)
+        optimizer.update(weight, group, norm)
+        weight.grad = SpentGradient(weight.grad, norm, self.refuse)
+
+    def refuse(self, reason: str) -> NoReturn:
+        if optimizer := self.owner():
+            optimizer.refuse(reason)
+        _refuse(reason)
+
+
+def _release(stepped: dict[Tensor, Tensor]) -> None:
+    while stepped:
+        weight = stepped.popitem()[0]
+        if isinstance(weight.grad, SpentGradient):
+            weight.grad = None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise SettingError(f"The lean optimizer steps during backward, so it cannot {reason}.")
+
+
+def _check(weight: Tensor, group: dict[str, Any]) -> None:
+    """Called before every update too: a schedule or a cast may have changed these since."""
+    if weight.dtype not in (torch.float32, torch.bfloat16):
+        raise SettingError("The lean optimizer needs FP32 or BF16 weights. Call model.bfloat16().")
+    if weight.is_mps:
+        raise UnavailableError("Apple's GPUs cannot hold FP8 moments. Call model.cpu().")
+    if not (
+        all(0 <= group[name] < LIMIT for name in ("lr", "weight_decay"))
+        and all(0 <= beta <= 0.9999999 for beta in group["betas"])  # still below 1 in FP32
+        and group["eps"] >= 1e-37
+    ):
         raise SettingError(
-            f"The lean optimizer steps during backward, so it cannot {action}. {remedy}."
+            "Give a finite lr and weight_decay from 0 up, eps from 1e-37 up, "
+            "and betas from 0 to 0.9999999."
         )
 
 
-def _on_gradient(owner: "weakref.ref[LeanAdamW]", group: int, weight: Tensor) -> None:
-    if (optimizer := owner()) is None or weight.grad is None:
-        return
-    _refuse_several_ranks()  # the process group may be younger than the optimizer
-    if weight in optimizer.stepped:
-        optimizer.refuse(
-            "accumulate gradients",
-            "Call step() after every backward pass (in Trainer, gradient_accumulation_steps=1) "
-            f"and checkpoint shared weights with use_reentrant=False, or {KEEP_GRADIENTS}",
-        )
-    gradient, weight.grad = weight.grad, None
-    optimizer.update(weight, gradient, optimizer.param_groups[group])
+def _norm(gradient: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(gradient.detach().to_dense(), dtype=torch.float32)
+
+
+def _gather(norms: list[Tensor]) -> Tensor:
+    return torch.stack([norm.to(norms[0].device) for norm in norms])
 
 
 def _refuse_several_ranks() -> None:
@@ -182,35 +250,6 @@ def _refuse_several_ranks() -> None:
         )
 
 
-def _refuse_clipping(parameters: Tensor | Iterable[Tensor], max_norm: float) -> list[Tensor]:
-    """List the weights, or refuse. An infinite limit passes: Trainer uses it to log the norm."""
-    weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    for optimizer in _OPTIMIZERS:
-        if max_norm != math.inf and not optimizer.hooks.keys().isdisjoint(weights):
-            optimizer.refuse(
-                "clip by the global norm",
-                f"Leave out clip_grad_norm_ (in Trainer, max_grad_norm=0), or {KEEP_GRADIENTS}",
-            )
-    return weights
-
-
-@functools.cache
-def _guard_clipping() -> None:
-    """Wrap PyTorch's clipping and Trainer's, once. Both pass over freed gradients in silence."""
-    module: Any = nn.utils.clip_grad
-    clip = module._clip_grads_with_norm_  # clip_grad_norm_ calls it, however that was imported
-    module._clip_grads_with_norm_ = lambda parameters, max_norm, *args, **kwargs: clip(
-        _refuse_clipping(parameters, max_norm), max_norm, *args, **kwargs
-    )
-    with suppress(ImportError):
-        from accelerate import Accelerator
-
-        method = Accelerator.clip_grad_norm_
-        Accelerator.clip_grad_norm_ = lambda self, parameters, max_norm, *args, **kwargs: method(
-            self, _refuse_clipping(parameters, max_norm), max_norm, *args, **kwargs
-        )
-
-
 class _Moment:
     """An FP8 moment, with the two methods that torchao's AdamW calls on one.
 
@@ -218,8 +257,8 @@ class _Moment:
     holds an outlier: the rest would round to zero, and their steps would grow fifty-fold.
     """
 
-    def __init__(self, codes: Tensor, scale: Tensor, *, root: bool) -> None:
-        self.codes, self.scale, self.root = codes, scale, root
+    def __init__(self, codes: Tensor, scale: Tensor, sound: Tensor, *, root: bool) -> None:
+        self.codes, self.scale, self.sound, self.root = codes, scale, sound, root
 
     def float(self) -> Tensor:
         if self.root:  # a zero is read as the largest value that rounds to it: the safe side
@@ -230,8 +269,8 @@ class _Moment:
         codes, scale = _torchao().subclass_fp8.quantize_fp8(
             values.sqrt() if self.root else values, values.shape[1]
         )
-        self.codes.copy_(codes)
-        self.scale.copy_(scale)
+        self.codes.copy_(torch.where(self.sound, codes.float(), self.codes.float()))
+        self.scale.copy_(torch.where(self.sound, scale, self.scale))
 
 
 def _torchao() -> Any:
@@ -241,19 +280,20 @@ def _torchao() -> Any:
 
 
 def _adamw(
-    rows: Tensor, gradient: Tensor, moments: list[Tensor], settings: Tensor, noise: Tensor
+    rows: Tensor, grad: Tensor, moments: list[Tensor], norm: Tensor, settings: Tensor, noise: Tensor
 ) -> None:
-    first, second = _Moment(*moments[:2], root=False), _Moment(*moments[2:], root=True)
-    (step, *rest), exact = settings.unbind(), rows.float()
-    _torchao().adam.single_param_adam(
-        exact, gradient, step, first, second, None, *rest, True, False
-    )
+    sound = norm < LIMIT  # if not, everything is written back as it was
+    first = _Moment(moments[0], moments[1], sound, root=False)
+    second = _Moment(moments[2], moments[3], sound, root=True)
+    (step, *rest), exact = settings.unbind(), rows.float().clone()
+    _torchao().adam.single_param_adam(exact, grad, step, first, second, None, *rest, True, False)
     if rows.dtype == torch.bfloat16:
         # Stochastic rounding: add noise to the 16 bits that BF16 lacks, and then cut them off.
         # A draw for each value would cost more than the rest, so each row shifts the same draws.
         row = torch.arange(len(rows), device=rows.device, dtype=torch.int32)[:, None]
         shifted = (noise[: rows.shape[1]] + (row & 0x7FFF) * 40503) & 0xFFFF
-        rows.copy_(((exact.view(torch.int32) + shifted) & -0x10000).view(torch.float32))
+        exact = ((exact.view(torch.int32) + shifted) & -0x10000).view(torch.float32)
+    rows.copy_(torch.where(sound, exact, rows.float()))
 
 
 @functools.cache

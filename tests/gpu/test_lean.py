@@ -20,6 +20,20 @@ class TestOnGpu(LeanChecks):
                 optimizer.param_groups[0]["lr"] = rate
                 push(layer, optimizer, 1.0)
 
+    def test_backward_does_not_wait_for_the_device(self):
+        model = nn.Sequential(self.layer(), self.layer())
+        optimizer, x = lean_optimizer(model), torch.ones(8, 64, device="cuda")
+        try:
+            for mode in "default", "error":  # the first step compiles
+                loss = model(x).sum()
+                torch.cuda.set_sync_debug_mode(mode)
+                loss.backward()
+                torch.cuda.set_sync_debug_mode("default")
+                optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert [state["step"] for state in optimizer.state.values()] == [2, 2]
+
     def test_the_peak_is_the_state_and_about_one_gradient(self):
         if torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("the uncompiled step makes FP32 copies of a weight")

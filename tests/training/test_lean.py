@@ -1,14 +1,18 @@
+import copy
 import gc
+import io
+import math
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
-from lean_checks import ADAMW, LeanChecks, flat, push
+from lean_checks import ADAMW, LeanChecks, flat, push, snapshot
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from helpers.errors import SettingError
+from helpers.errors import DivergedError, SettingError
 from helpers.training.lean import lean_optimizer
 
 
@@ -35,16 +39,119 @@ class TestOnCpu(LeanChecks):
         optimizer.step()
         assert flat(layer).tolist() == pytest.approx([0.75] * 64**2, rel=1e-4)
 
+    def test_without_its_hooks_it_takes_a_grad_scaler(self):
+        layer, scaler = self.layer(), torch.amp.GradScaler("cpu")
+        optimizer = lean_optimizer(layer, 0.25, eps=1.0)  # so that the scale shows in the step
+        optimizer.remove_hooks()
+        scaler.scale(layer.weight.sum()).backward()
+        scaler.step(optimizer)
+        assert torch.allclose(layer.weight, torch.tensor(0.875))
+
+    def test_a_tensor_hook_clips(self):
+        ends = []
+        for gradient in 1.0, 1e6:
+            layer = self.layer()
+            optimizer = lean_optimizer(layer, 0.25)
+            layer.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+            push(layer, optimizer, gradient)
+            ends.append(snapshot(optimizer, layer.weight))
+        assert ends[0] == ends[1]
+
+    def test_a_replaced_gradient_is_refused(self):
+        layer = self.layer()
+        optimizer = lean_optimizer(layer, 0.25)
+        layer.weight.sum().backward()
+        layer.weight.grad = torch.ones(64, 64)
+        with pytest.raises(SettingError, match="register_hook"):
+            optimizer.step()
+        assert torch.allclose(layer.weight, torch.tensor(0.75))
+
+    @pytest.mark.parametrize("bad", [math.nan, math.inf])
+    def test_logging_a_bad_norm_leaves_the_error_to_step(self, bad):
+        layer = self.layer()
+        optimizer = lean_optimizer(layer)
+        (layer.weight * bad).sum().backward()
+        assert not clip_grad_norm_(layer.parameters(), math.inf).isfinite()
+        with pytest.raises(DivergedError):
+            optimizer.step()
+
+    def test_a_spent_gradient_describes_itself(self):
+        layer, file = self.layer(torch.bfloat16), io.BytesIO()
+        optimizer = lean_optimizer(layer)
+        layer.weight.sum().backward()
+        spent = layer.weight.grad
+        assert (spent.shape, spent.dtype) == ((64, 64), torch.bfloat16)
+        assert "norm=64" in str(spent)
+        assert spent.data.norm(2) == spent.detach().float().norm() == torch.linalg.norm(spent) == 64
+        torch.save(spent.norm(), file)
+        optimizer.step()
+        file.seek(0)
+        assert torch.load(file, weights_only=True) == 64
+
+    def test_the_model_is_usable_between_backward_and_step(self):
+        layer, x = self.layer(torch.bfloat16), torch.ones(64)
+        optimizer = lean_optimizer(layer, 0.25)
+        layer.weight.sum().backward()
+        wanted = layer.float()(x)
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), compiled:
+            assert torch.equal(twin(x), wanted)
+        assert torch.autograd.grad(wanted.sum(), layer.weight)[0].norm() == 64
+        optimizer.step()
+
+    def test_a_copy_is_an_ordinary_optimizer(self):
+        layer = self.layer()
+        optimizer = lean_optimizer(layer, 0.25)
+        push(layer, optimizer, 1.0)
+        both, file = (layer, optimizer), io.BytesIO()
+        torch.save(both, file)
+        file.seek(0)
+        for pair in copy.deepcopy(both), torch.load(file, weights_only=False), both:
+            push(*pair, 1.0)
+            assert torch.allclose(pair[0].weight, torch.tensor(0.5))
+
+    def test_saved_moments_load_unless_they_are_not_finite(self):
+        layer = self.layer()
+        optimizer = lean_optimizer(layer, 0.25)
+        codes, scale = torch.ones(16, 256).to(torch.float8_e4m3fn), torch.ones(16)
+        state = {"step": 500, "mean": codes, "mean_scale": scale, "rms": codes, "rms_scale": scale}
+        saved = {
+            **optimizer.state_dict(),
+            "state": {0: {k: copy.deepcopy(v) for k, v in state.items()}},
+        }
+        optimizer.load_state_dict(saved)
+        with pytest.raises(SettingError, match="earlier checkpoint"):
+            optimizer.load_state_dict({**saved, "state": {0: {**state, "rms_scale": scale / 0}}})
+        push(layer, optimizer, 1.0)
+        assert optimizer.state[layer.weight]["step"] == 501
+        assert torch.allclose(layer.weight, torch.tensor(0.75))
+
+    def test_a_later_rate_or_cast_is_checked_too(self):
+        layer = self.layer()
+        optimizer = lean_optimizer(layer)
+        optimizer.param_groups[0]["lr"] = math.nan
+        with pytest.raises(SettingError, match="finite lr"):
+            push(layer, optimizer, 1.0)
+        optimizer.param_groups[0]["lr"] = 0.25
+        with pytest.raises(SettingError, match="bfloat16"):
+            push(layer.half(), optimizer, 1.0)
+        push(layer.float(), optimizer, -1.0)
+        assert torch.allclose(layer.weight, torch.tensor(1.25))
+
     def test_a_second_optimizer_takes_over(self):
         layer = self.layer()
-        first = lean_optimizer(layer, 0.5)
+        first = lean_optimizer(layer, 0.0)
+        layer.weight.sum().backward()
+        first.param_groups[0]["lr"] = 0.5
         push(layer, lean_optimizer(layer, 0.25), 1.0)
         first.step()
         assert torch.allclose(layer.weight, torch.tensor(0.75))
 
     def test_a_discarded_optimizer_steps_nothing(self):
         layer = self.layer()
-        push(layer, lean_optimizer(layer, 0.25), 1.0)
+        optimizer = lean_optimizer(layer, 0.25)
+        layer.weight.sum().backward()
+        del optimizer
         gc.collect()
         layer.weight.sum().backward()
         assert torch.allclose(layer.weight, torch.tensor(0.75))
@@ -93,7 +200,14 @@ class TestOnCpu(LeanChecks):
             lean_optimizer(self.layer().parameters())
 
     @pytest.mark.parametrize(
-        "setting", [{"lr": -1.0}, {"betas": (0.9, 1.0)}, {"eps": 0.0}, {"weight_decay": -0.1}]
+        "setting",
+        [
+            {"lr": -1.0},
+            {"lr": math.inf},
+            {"betas": (0.9, 1 - 1e-9)},
+            {"eps": 1e-50},
+            {"weight_decay": -0.1},
+        ],
     )
     def test_unusable_settings_are_refused(self, setting):
         with pytest.raises(SettingError, match=next(iter(setting))):
