@@ -5,7 +5,9 @@ import os
 import pytest
 
 os.environ["FP8_COURSE_OFFLINE"] = "1"
-pytest.register_assert_rewrite("conversion_checks", "engine_checks", "lean_checks", "llama_checks")
+pytest.register_assert_rewrite(
+    *(f"{name}_checks" for name in ("conversion", "engine", "lean", "llama", "trl", "update"))
+)
 
 try:
     from hypothesis import settings

@@ -135,8 +135,13 @@ class ConversionChecks:
         assert out.dtype == (torch.float32 if mode == "fp32" else torch.bfloat16)
         grad = 1e-7 * torch.randn_like(out)  # zero in E5M2 without a scale
         out.backward(grad)
-        x8, w8 = (through_fp8(t, torch.float8_e4m3fn) for t in (x.reshape(-1, 80), layer.weight))
-        g8 = through_fp8(grad.reshape(-1, 48), torch.float8_e5m2)
+        factors = torch.tensor([2 ** (row * 0.6180339887498949 % 1) for row in range(1, 49)])
+        x8 = through_fp8(x.reshape(-1, 80), torch.float8_e4m3fn)
+        w8 = (
+            through_fp8(layer.weight.cpu() / factors[:, None], torch.float8_e4m3fn)
+            * factors[:, None]
+        )
+        g8 = through_fp8(grad.reshape(-1, 48).cpu() * factors, torch.float8_e5m2) / factors
         errors = {
             "out": relative_error(out.reshape(-1, 48), x8 @ w8.T + layer.bias.cpu().double()),
             "dx": relative_error(x.grad.reshape(-1, 80), g8 @ w8),

@@ -82,7 +82,8 @@ def assert_follows(model, plain, ids, **inputs):
     """A gradient passes a dozen FP8 roundings of 3% to 7% each. A fault costs 50% or more."""
     (loss, grads), (exact, expected) = (loss_and_grads(m, ids, **inputs) for m in (model, plain))
     assert loss == pytest.approx(exact, rel=3e-3)
-    assert worst(grads, expected) < 0.25
+    # Qwen3's norms of Q and K pass on more noise: 0.25 on average over batches, and up to 0.3.
+    assert worst(grads, expected) < (0.35 if plain.config.model_type == "qwen3" else 0.25)
 
 
 class FusedChecks:

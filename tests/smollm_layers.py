@@ -22,7 +22,8 @@ TEXT = "The lighthouse keeper counted the ships each night, and wrote their name
 def cut_layers():
     from helpers.serving import smollm
 
-    model, tokenizer = smollm.download()
+    model = hf.AutoModelForCausalLM.from_pretrained(smollm.download(), dtype=torch.float32)
+    tokenizer = hf.AutoTokenizer.from_pretrained(smollm.download())
     ids = torch.tensor([tokenizer.encode(TEXT)])
     out = model(ids, labels=ids, output_hidden_states=True)
     saved = {"config": {key: getattr(model.config, key) for key in SHAPE}}

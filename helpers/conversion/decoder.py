@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from helpers.conversion import user_code
 from helpers.conversion.architectures import head_layers, inherited
 from helpers.conversion.linears import Converted, compute_dtype
-from helpers.conversion.mixins import Fp8Module, mix_in
+from helpers.conversion.mixins import Fp8Module, is_active, mix_in, plain_forward
 from helpers.conversion.whole import WholeModel
 from helpers.engines.llama import ops_for
 from helpers.engines.llama.layer import fused_layer
@@ -33,12 +33,12 @@ class FusedLayer(Fp8Module):
         position_embeddings: tuple[Tensor, Tensor],
         **options: Any,
     ) -> Tensor:
-        if self.paused:
+        if not is_active(self, FusedLayer):
             options |= {
                 "attention_mask": attention_mask,
                 "position_embeddings": position_embeddings,
             }
-            return super().forward(hidden_states, **options)
+            return plain_forward(self, hidden_states, **options)
         if options.get("output_attentions", self.self_attn.config.output_attentions):
             raise SettingError("Fused layers return no attention weights. Convert without fuse.")
         if why := user_code.patched_class(self.original) or user_code.in_layer(self):
@@ -67,6 +67,8 @@ class ChunkedHead(Fp8Module):
     weight: Tensor
 
     def forward(self, input: Tensor, labels: Tensor | None = None, tied: Any = None) -> Tensor:
+        if not is_active(self, ChunkedHead):
+            return plain_forward(self, input)
         if labels is None:
             return super().forward(input)
         if labels.shape != input.shape[:-1]:
@@ -130,7 +132,7 @@ class ChunkedLoss(WholeModel):
 
         def chunked_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             original = cls.original.forward  # it may have been patched since
-            if not isinstance(self, ChunkedLoss):  # Accelerate holds on to this, even after an undo
+            if not is_active(self, ChunkedLoss):
                 return original(self, *args, **kwargs)
             return self.run(original, **dict(zip(names, args, strict=False)), **kwargs)
 
@@ -140,7 +142,7 @@ class ChunkedLoss(WholeModel):
     @torch.compiler.disable
     def run(self, forward: Any, **inputs: Any) -> Any:
         whole = isinstance(keep := inputs.get("logits_to_keep", 0), int) and not keep
-        if self.paused or not self.training or inputs.get("labels") is None or not whole:
+        if not self.training or inputs.get("labels") is None or not whole:
             return forward(self, **inputs)
         heads = head_layers(self)
         why = user_code.patched_class(self.original) or user_code.in_loss(self)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.conversion.mixins import Fp8Module, mix_in
+from helpers.conversion.mixins import Fp8Module, is_active, mix_in, plain_forward
 from helpers.engines.emulated import rounded_linear
 from helpers.engines.fp8_tensors import stagger
 from helpers.engines.llama import on_tensor_cores
@@ -77,8 +77,8 @@ class Converted(Fp8Module):
     octaves = 0.0  # the factors lie between 1 and 2**octaves
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.paused:
-            return super().forward(input)
+        if not is_active(self, Converted):
+            return plain_forward(self, input)
         weight = matrix(self)
         outputs, inputs = weight.shape
         if input.shape[-1:] != (inputs,) or input.is_nested:

@@ -43,6 +43,11 @@ class Fp8Module(Mixin):
             self.engine = self.best_engine()
 
 
+def is_active(module: nn.Module, mixin: type[Mixin]) -> bool:
+    """A wrapper around a mixin's `forward`, such as Accelerate's, still calls it after an undo."""
+    return isinstance(module, mixin) and not module.paused
+
+
 @contextmanager
 def without_fp8(model: nn.Module) -> Iterator[None]:
     """Inside, a converted model computes what it would if the conversion were undone."""
@@ -69,6 +74,11 @@ def blank(original: Any, mixin: Any) -> nn.Module:
 def own_class(module: nn.Module) -> type[nn.Module]:
     """The class that the module has without a conversion."""
     return vars(type(module)).get("original", type(module))
+
+
+def plain_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """What the module computes without a conversion, even if FSDP's class is on top."""
+    return getattr(type(module), "original", type(module)).forward(module, *args, **kwargs)
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -1,84 +1,177 @@
-"""Does a real model fine-tune as well in the fused layer? SmolLM2, emulated, over paired seeds.
+"""Does a real fine-tune keep what it learned? A pretrained Llama, real kernels, and paired seeds.
 
-It needs no GPU. Each run is scored twice: as it was trained, and then with the conversion undone.
+Every run starts from `from_pretrained` with its defaults, and so from BF16 weights. Its held-out
+loss is then measured as it was trained, as it was saved, and as it was exported.
 """
 
-import warnings
-from collections.abc import Iterable
-from typing import Any
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from helpers.benchmark.llama import with_lora
+from helpers.benchmark.llama import need, with_lora
 from helpers.conversion.converter import convert
 from helpers.errors import SettingError, one_of
-from helpers.experiments.convergence import SEEDS, shakespeare
+from helpers.experiments.convergence import SEEDS
+from helpers.recorded import Result
 from helpers.serving import smollm
-from helpers.training.optimizers import learning_rate
+from helpers.serving.exporting import export
+from helpers.serving.pretrained import quiet_transformers
 
-STEPS, BATCH, CONTEXT, HELD_OUT, RANK = 24, 2, 128, 24, 16
-LR = {"full": 1e-4, "lora": 1e-3}
-CASES: dict[str, dict[str, Any] | None] = {
-    "full fp32": None,
-    "full fp8-fused-bf16-head": {"keep_head": True},
-    "full fp8-fused": {"keep_head": "logits"},
-    "full fp8-fused-fp8-head": {"keep_head": False},
-    "lora fp32": None,
-    "lora fp8-fused-bf16-head": {"keep_head": True, "store_frozen": True},
-    "lora fp8-fused": {"keep_head": "logits", "store_frozen": True},
+BATCH, CONTEXT, HELD_OUT, WARM_UP, RANK = 8, 512, 128, 10, 16  # the third in sequences
+SCORES = "trained", "saved", "saved_bf16", "exported"
+
+
+class Setting(NamedTuple):
+    steps: int
+    lr: float
+    cases: tuple[str, ...] = ("bf16", "fp8-torchao", "fp8-fused")
+    lora: bool = False
+
+
+def with_torchao(model: Any) -> None:
+    need("torchao.float8", "torchao").convert_to_float8_training(model.float().model.layers)
+
+
+# Each changes the model in place. LoRA's adapters are in FP32 already, and its base stays in BF16.
+CASES: dict[str, Callable[[Any], object]] = {
+    "bf16": lambda model: hasattr(model, "peft_config") or model.float(),
+    "bf16-no-masters": lambda model: None,
+    "fp8-torchao": with_torchao,
+    "fp8-linears": convert,
+    "fp8-fused": lambda m: convert(m, fuse=True, store_frozen=hasattr(m, "peft_config")),
+    "fp8-fused-logits": partial(convert, fuse=True, keep_head="logits"),
+}
+SETTINGS = {
+    "1,000 steps at 2e-5": Setting(1000, 2e-5),
+    "100 steps at 5e-6": Setting(100, 5e-6),
+    "100 steps at 2e-5": Setting(100, 2e-5, tuple(CASES)),
+    "100 steps at 1e-4": Setting(100, 1e-4),
+    "LoRA, 100 steps at 2e-4": Setting(100, 2e-4, ("bf16", "fp8-fused"), lora=True),
 }
 
 
-def loss_of(model: Any, tokens: Tensor) -> Tensor:
-    with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
+def torch_source() -> list[str]:
+    files = sorted(Path(torch.__file__).parent.rglob("*.py"))
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
+def shuffled_rows(texts: Iterable[list[int]], context: int) -> Tensor:
+    """The texts' token ids as [sequences, context], in a fixed random order."""
+    ids = torch.cat([torch.tensor(text).long() for text in texts])
+    rows = ids[: len(ids) // context * context].view(-1, context)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
+def loss_of(model: Any, tokens: Tensor, mixed: bool = True) -> Tensor:
+    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=mixed):
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def train_on(model: Any, rows: Tensor, steps: int, batch: int, lr: float, seed: int) -> list[float]:
-    """AdamW on `steps` batches of the rows, each row at most once. The seed chooses them."""
-    if steps * batch > len(rows):
-        raise SettingError(f"{steps} steps need {steps * batch} sequences. Use more text.")
+def train_on(
+    model: Any, rows: Tensor, batch: int, rates: list[float], seed: int, clip: bool, decay: float
+) -> list[float]:
+    """A step of AdamW for each learning rate. The seed chooses the rows, each at most once."""
+    if (needed := len(rates) * batch) > len(rows):
+        raise SettingError(f"{len(rates)} steps need {needed} sequences. Use more text.")
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
-    optimizer, losses = torch.optim.AdamW(weights, betas=(0.9, 0.95), fused=True), []
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    for step, tokens in enumerate(rows[order[: steps * batch]].split(batch)):
-        optimizer.param_groups[0]["lr"] = learning_rate(step, steps, lr)
-        losses.append(loss_of(model, tokens))
-        losses[-1].backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+    optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=decay, fused=True)
+    order, losses = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed)), []
+    for rate, tokens in zip(rates, rows[order[:needed]].split(batch), strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        (loss := loss_of(model, tokens)).backward()
+        losses.append(loss.detach())
+        if clip:
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return [round(loss.item(), 4) for loss in losses]
 
 
 @torch.no_grad()
-def held_out_loss(model: Any, rows: Tensor) -> float:
-    total = sum(loss_of(model.eval(), tokens).item() * len(tokens) for tokens in rows.split(8))
+def held_out_loss(model: Any, rows: Tensor, mixed: bool = True) -> float:
+    total = sum(loss_of(model.eval(), each, mixed).item() * len(each) for each in rows.split(8))
     return round(total / len(rows), 5)
 
 
+def load(folder: str | Path, device: torch.device, **options: Any) -> Any:
+    with quiet_transformers() as transformers:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
+
+
+def scores_of(model: Any, held_out: Tensor) -> dict[str, float]:
+    """`saved` is scored with no rounding at all, and `saved_bf16` loaded and run in BF16."""
+    found, device = {"trained": held_out_loss(model, held_out)}, held_out.device
+    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
+        exported = load(export(model, Path(folder, "fp8")), device)
+        found["exported"] = held_out_loss(exported, held_out, mixed=False)
+        if hasattr(model, "peft_config"):  # the baseline gets the better merge, which is in FP32
+            stored = any(weight.dtype == torch.uint8 for weight in model.parameters())
+            model = (model if stored else model.float()).merge_and_unload()
+        model.save_pretrained(folder)
+        for name, dtype in ("saved", torch.float32), ("saved_bf16", torch.bfloat16):
+            found[name] = held_out_loss(load(folder, device, dtype=dtype), held_out, mixed=False)
+    return found
+
+
+def fine_tune(
+    folder: str, ids: np.ndarray, name: str, setting: Setting, case: str, seed: int
+) -> dict[str, Any]:
+    torch.set_num_threads(2)  # other runs share the CPU
+    torch.manual_seed(seed)
+    text = torch.from_numpy(ids).to("cuda" if torch.cuda.is_available() else "cpu").long()
+    model = load(folder, text.device)
+    CASES[case](model := with_lora(model, RANK) if setting.lora else model)
+    steps = np.arange(setting.steps)
+    shares = np.minimum((steps + 1) / WARM_UP, (setting.steps - steps) / (setting.steps - WARM_UP))
+    train_on(model, text[HELD_OUT:], BATCH, list(setting.lr * shares), seed, clip=False, decay=0)
+    row = {"setting": name, "case": case, "seed": seed} | scores_of(model, text[:HELD_OUT])
+    print(row, flush=True)
+    del model
+    torch.cuda.empty_cache()
+    return row
+
+
+def paired_runs(
+    repository: str, texts: list[str], settings: dict[str, Setting], cases: Iterable[str], jobs: int
+) -> dict[str, Any]:
+    """`jobs` runs share the GPU, since a model this small would leave it waiting for Python."""
+    chosen, folder = [one_of("case", case, CASES) for case in cases], smollm.download(repository)
+    with quiet_transformers() as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    text = shuffled_rows(tokenizer(texts, verbose=False).input_ids, CONTEXT)
+    runs = [
+        (name, setting, case, seed)
+        for name, setting in settings.items()
+        for case in setting.cases
+        for seed in SEEDS
+        if case in chosen
+    ]
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        rows = pool.map(partial(fine_tune, folder, text.int().numpy()), *zip(*runs, strict=True))
+        held_out = text[:HELD_OUT].to("cuda" if torch.cuda.is_available() else "cpu")
+        start = scores_of(load(folder, held_out.device), held_out)
+        sizes = {"tokens": BATCH * CONTEXT, "held_out_tokens": held_out.numel()}
+        return {"model": repository, **sizes, "start": start, "rows": list(rows)}
+
+
 def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
-    chosen, data, rows = [one_of("case", case, CASES) for case in cases], shakespeare(), []
-    model, tokenizer = smollm.download()
-    text = smollm.sequences(tokenizer, data.train, CONTEXT)
-    held_out = smollm.sequences(tokenizer, data.val, CONTEXT)[::8][:HELD_OUT]
-    start = held_out_loss(model, held_out)
-    for case in chosen:
-        for seed in SEEDS:
-            torch.manual_seed(seed)
-            model, method = smollm.download()[0], case.split()[0]
-            model = with_lora(model, RANK) if method == "lora" else model
-            if options := CASES[case]:
-                convert(model, "fp8", "emulated", fuse=True, **options)
-            losses = train_on(model, text, STEPS, BATCH, LR[method], seed)
-            loss = undone = held_out_loss(model, held_out)
-            if options:
-                with warnings.catch_warnings(action="ignore"):  # stored weights stay rounded
-                    undone = held_out_loss(convert(model, "fp32")[0], held_out)
-            rows.append(
-                {"case": case, "seed": seed, "loss": loss, "undone": undone, "losses": losses}
-            )
-            print(f"{case}, seed {seed}: loss {loss}, and {undone} without FP8", flush=True)
-    settings = {"steps": STEPS, "tokens": BATCH * CONTEXT, "held_out_tokens": held_out.numel()}
-    return {"model": smollm.NAME, "text": data.name, **settings, "start": start, "rows": rows}
+    runs = paired_runs(smollm.REPOSITORY, torch_source(), SETTINGS, cases, jobs=9)
+    return {"text": f"the Python source of torch {torch.__version__}", **runs}
+
+
+def gaps_to_bf16(result: Result) -> pd.DataFrame:
+    """For each run and score, the share by which its loss exceeds that of its pair in BF16."""
+    losses = pd.DataFrame(result["rows"]).set_index(["setting", "seed", "case"])[list(SCORES)]
+    plain = losses.xs("bf16", level="case").reindex(losses.index.droplevel("case"))
+    gaps = losses / plain.to_numpy() - 1
+    start = result["start"]["saved"]
+    return gaps.assign(kept=(start - losses["saved"]) / (start - plain["saved"].to_numpy()))

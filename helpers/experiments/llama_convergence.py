@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,10 @@ from helpers.benchmark.cases import HEADS, LLAMA_CASES, LlamaSize
 from helpers.benchmark.llama import random_llama
 from helpers.conversion.converter import convert
 from helpers.errors import one_of
-from helpers.experiments.fine_tuning import held_out_loss, train_on
+from helpers.experiments.fine_tuning import held_out_loss, shuffled_rows, torch_source, train_on
 from helpers.experiments.single_pass import SEEDS
 from helpers.recorded import Result
+from helpers.training.optimizers import learning_rate
 
 SIZE = LlamaSize("small Llama", 512, 1536, 6, 8, 4, 24, 512, vocabulary=8192, tied=True)
 STEPS, LR, HELD_OUT = 600, 1e-3, 512  # the last in sequences
@@ -40,13 +40,9 @@ def sequences() -> Tensor:
     """The text as token ids [sequences, context], in a fixed random order."""
     from tokenizers import ByteLevelBPETokenizer
 
-    files = sorted(Path(torch.__file__).parent.rglob("*.py"))
-    texts = [file.read_text(encoding="utf-8") for file in files]
-    tokenizer = ByteLevelBPETokenizer()
+    texts, tokenizer = torch_source(), ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, SIZE.vocabulary, show_progress=False)
-    ids = torch.cat([torch.tensor(text.ids).long() for text in tokenizer.encode_batch(texts)])
-    rows = ids[: len(ids) // SIZE.context * SIZE.context].view(-1, SIZE.context)
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return shuffled_rows((text.ids for text in tokenizer.encode_batch(texts)), SIZE.context)
 
 
 def train_one(ids: np.ndarray, case: str, seed: int) -> dict[str, Any]:
@@ -55,7 +51,8 @@ def train_one(ids: np.ndarray, case: str, seed: int) -> dict[str, Any]:
     model = random_llama(SIZE)
     if options := CASES[case]:
         convert(model, "fp8", "fused", fuse=True, **options)
-    losses = train_on(model, text[HELD_OUT:], STEPS, SIZE.batch, LR, seed)
+    rates = [learning_rate(step, STEPS, LR) for step in range(STEPS)]
+    losses = train_on(model, text[HELD_OUT:], SIZE.batch, rates, seed, clip=True, decay=0.01)
     loss = held_out_loss(model, text[:HELD_OUT])
     print(f"{case}, seed {seed}: loss {loss}", flush=True)
     return {"case": case, "seed": seed, "loss": loss, "losses": losses[19::20]}

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.conversion.fusion import ARCHITECTURES
-from helpers.conversion.mixins import Mixin
+from helpers.conversion.architectures import ARCHITECTURES
+from helpers.conversion.mixins import Fp8Module
 from helpers.data.batches import Data
 from helpers.data.corpus import course_text, offline
 from helpers.errors import SettingError, UnavailableError, at_least
@@ -103,7 +103,7 @@ def linears(model: Any) -> dict[str, nn.Module]:
             f"Plans know where {', '.join(known)} keep their cache, and not where {kind} does. "
             "Try helpers.export and helpers.compare on it."
         )
-    if any(isinstance(m, Mixin) or hasattr(m, "base_layer") for m in model.modules()):
+    if any(isinstance(m, Fp8Module) or hasattr(m, "base_layer") for m in model.modules()):
         raise SettingError(
             "A plan needs a plain model. Merge any adapters with merge_and_unload(), and undo any "
             "conversion with helpers.convert(model, 'fp32')."

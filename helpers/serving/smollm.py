@@ -1,5 +1,8 @@
 """A small pretrained Llama to fine-tune: Hugging Face's SmolLM2, or a stand-in of its kind."""
 
+import atexit
+import shutil
+import tempfile
 from typing import Any
 
 import torch
@@ -12,26 +15,39 @@ NAME = "SmolLM2-135M-Instruct"
 REPOSITORY = f"HuggingFaceTB/{NAME}"
 
 
-def load() -> tuple[Any, Any, str]:
-    """SmolLM2, its tokenizer and its name. Where it cannot be had, this says so."""
+def locate() -> tuple[str, str]:
+    """A folder for `from_pretrained`, and its model's name. If it is not SmolLM2, this says so."""
     instead = "A tiny untrained Llama stands in. It has no outliers, and its answers are noise."
     if found := fetch(NAME, download, instead):
-        return found[0], found[1], NAME
+        return found, NAME
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
     with quiet_transformers() as transformers:
         tokenizer = transformers.ByT5Tokenizer()  # a token is a byte, so it needs no files
         special = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
         shape = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4}
         heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
         config = transformers.LlamaConfig(vocab_size=len(tokenizer), **shape | heads | special)
-        return transformers.LlamaForCausalLM(config).eval(), tokenizer, "the stand-in Llama"
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)  # as SmolLM2 is
+        tokenizer.save_pretrained(folder)
+    return folder, "the stand-in Llama"
 
 
-def download() -> tuple[Any, Any]:
-    """SmolLM2 in FP32 on the CPU, and its tokenizer. The download is 270 MB, once."""
+def download(repository: str = REPOSITORY) -> str:
+    """The folder of a model in Hugging Face's cache. SmolLM2's download is 270 MB, once."""
+    from huggingface_hub import snapshot_download
+
+    if offline():
+        return cached_folder(repository)
+    with quiet_transformers():
+        return snapshot_download(repository, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+
+def load() -> tuple[Any, Any, str]:
+    """The model that `locate` finds, widened to FP32, with its tokenizer and its name."""
+    folder, name = locate()
     with quiet_transformers() as transformers:
-        source = cached_folder(REPOSITORY) if offline() else REPOSITORY
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(source)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(folder), name
 
 
 def sequences(tokenizer: Any, text: Tensor, length: int) -> Tensor:

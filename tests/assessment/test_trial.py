@@ -57,8 +57,11 @@ def test_without_master_weights_a_trial_that_learns_nothing_clears_nothing():
     def loss(model, batch):
         return (model(batch[0].to(model[0].weight)).float() - batch[1]).square().mean()
 
-    verdict = helpers.assess(mlp().bfloat16(), sums, loss, lr=1e-5)
+    verdict = helpers.assess(mlp().bfloat16(), sums, loss, lr=1e-5, masters=False)
     assert verdict.quality == "unclear" and "FP32 master weights" in " ".join(str(verdict).split())
+    verdict = helpers.assess(mlp().bfloat16(), sums, loss, lr=1e-5)
+    for side in "bf16", "fp8":
+        assert list(verdict.falls[side]) == pytest.approx(verdict.reference, rel=0.1)
 
 
 @pytest.mark.parametrize("batches", [PAIRS[:2], PAIRS[:1] * 4], ids=["two", "all alike"])
@@ -233,7 +236,7 @@ def test_a_loss_that_needs_16_bits_is_scored_so_with_a_warning():
         return model(batch[0].bfloat16()).float().square().mean()
 
     with pytest.warns(UserWarning, match="not scored in FP32"):
-        assert quick(mlp().bfloat16(), PAIRS, loss=loss).reference == ()
+        assert quick(mlp().bfloat16(), PAIRS, loss=loss, masters=False).reference == ()
 
 
 def test_fusing_is_no_option_for_a_model_that_cannot_be_fused():

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -22,7 +23,7 @@ from torch import nn
 
 import helpers
 from helpers.analysis.measure import relative_error
-from helpers.engines.fp8_tensors import Forms
+from helpers.engines.fp8_tensors import Forms, RowScales
 from helpers.engines.llama import emulated_ops, lora
 from helpers.engines.llama.loss import Head, HeadLoss
 from helpers.errors import CourseError, SettingError
@@ -73,7 +74,9 @@ def test_lora_dropout_keeps_the_mean():
 @settings(max_examples=40)
 def test_a_cast_is_torch_s_own_under_the_smallest_power_of_two_that_fits(seed, exponent, fmt):
     x = torch.randn(9, 16, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
-    values, scale = emulated_ops.cast([x], fmt, Forms(rows=True)).rows
+    ones = RowScales(torch.ones(16, 1), torch.ones(()))
+    forward, backward = emulated_ops.cast, partial(emulated_ops.cast_gradient, weight=ones)
+    values, scale = (forward if fmt == "e4m3" else backward)(x, Forms(rows=True)).rows
     dtype = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[fmt]
     assert torch.frexp(scale).mantissa == 0.5
     assert 0.5 < x.abs().max() / scale / torch.finfo(dtype).max <= 1
@@ -159,7 +162,6 @@ def own_mlp(model):
             {},
             "mlp has a hook",
         ),
-        (lambda m: m.model.layers[0].mlp.up_proj.bfloat16(), {}, "differ in dtype"),
         (lambda m: None, {"keep": "*.0.mlp.down_proj"}, "mlp.down_proj: kept on request"),
     ],
 )
@@ -169,8 +171,7 @@ def test_a_layer_that_it_does_not_know_is_left_to_the_drop_in_linears(change, op
     model, report = helpers.convert(copy.deepcopy(plain), fuse=True, **options)
     assert report.fused == ["model.layers.1"] and reason in report.unfused["model.layers.0"]
     assert reason in str(report) and "model.layers.0.self_attn.q_proj" in report.converted
-    if "dtype" not in reason:
-        assert_follows(model, plain, tokens())
+    assert_follows(model, plain, tokens())
 
 
 @pytest.mark.parametrize(
@@ -224,27 +225,6 @@ def test_two_adapters_add_up_and_a_merged_one_counts_once():
     assert_follows(model, plain, tokens())
     model.merge_adapter()
     assert relative_error(model(tokens()).logits, plain(tokens()).logits) < 0.2
-
-
-def test_storing_says_that_it_cannot_be_undone():
-    plain = with_lora(small().bfloat16())
-    model, report = helpers.convert(copy.deepcopy(plain), fuse=True, store_frozen=True)
-    assert "cannot be undone" in str(report)
-    state, name = (
-        model.state_dict(),
-        "base_model.model.model.layers.0.mlp.up_proj.base_layer.weight",
-    )
-    assert {n: t.dtype for n, t in state.items()} == {
-        n: t.dtype for n, t in plain.state_dict().items()
-    }
-    assert 0.01 < relative_error(state[name], plain.state_dict()[name]) < 0.04
-    helpers.convert(model, fuse=True, store_frozen=True)
-    with pytest.warns(UserWarning, match="cannot be undone"):
-        helpers.convert(model, "fp32")
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-
-    helpers.convert(model, fuse=True, store_frozen=True)[0].load_state_dict(plain.state_dict())
-    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from torch import nn
 import helpers
 from helpers.analysis.measure import kernels, relative_error
 from helpers.conversion.linears import switch
-from helpers.errors import UnavailableError
 from helpers.numerics.recipes import RECIPES
 
 pytestmark = pytest.mark.gpu
@@ -99,12 +98,12 @@ class TestTE(GpuChecks):
         from helpers.engines import te_linear
 
         layer, settings = te_linear.weightless_linear(
-            torch.Size([64, 64]), True, RECIPES["current"], "test"
+            torch.Size([64, 64]), RECIPES["current"], "test"
         )
         monkeypatch.setattr(te_linear, "weightless_linear", lambda *key: (layer, settings))
         plain, x, seen = nn.Linear(64, 64).cuda(), torch.randn(64, 64, device="cuda"), []
         ours = copy.deepcopy(plain)
-        switch(ours, RECIPES["nvfp4"], "te")
+        switch(ours, RECIPES["nvfp4"], engine="te")
         with (
             layer.register_forward_hook(lambda _, args, out: seen.extend([args[0], out])),
             torch.autocast("cuda", torch.bfloat16, enabled=mixed),
@@ -115,14 +114,6 @@ class TestTE(GpuChecks):
         assert [tensor.dtype for tensor in seen] == [torch.bfloat16] * 2
         assert got.dtype == expected.dtype and relative_error(got, expected) < 0.06
         assert relative_error(gradients(ours), gradients(plain)) < 0.1
-
-    def test_auto_follows_the_model(self):
-        model, report = helpers.convert(mlp())
-        assert report.engine == "emulated"
-        assert "move it to the GPU" in str(report)
-        with pytest.raises(UnavailableError, match="move it to the GPU"):
-            helpers.convert(model, engine="te")
-        assert helpers.convert(model.cuda())[1].engine == "te"
 
 
 @pytest.mark.fused

@@ -14,7 +14,7 @@ from llama_checks import (
 )
 
 from helpers.analysis.measure import kernels, relative_error
-from helpers.engines.fp8_tensors import Forms, Fp8
+from helpers.engines.fp8_tensors import Forms, Fp8, RowScales
 from helpers.engines.llama import emulated_ops as twin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.fused]
@@ -36,6 +36,11 @@ def draw(*shape, dtype=torch.bfloat16):
     return x.to(dtype)
 
 
+def row_scales(height):
+    each = torch.randn(height, 1, device="cuda").exp()
+    return RowScales(each, each.max())
+
+
 def assert_same(got, expected, share=0.0):
     """All but a `share` of the values are equal: one that lay near a tie may round either way."""
     if isinstance(expected, Fp8):
@@ -54,18 +59,27 @@ def assert_same(got, expected, share=0.0):
 
 @pytest.mark.parametrize(("height", "width"), [(1, 16), (203, 576), (512, 2048), (33, 14336)])
 class TestOperations:
-    @pytest.mark.parametrize(("fmt", "dtype"), [("e4m3", torch.float32), ("e5m2", torch.bfloat16)])
-    def test_cast(self, ops, height, width, fmt, dtype):
-        parts = [draw(rows, width, dtype=dtype) for rows in (height, 48, 16)]
-        for count in 1, 2, 3:
-            forms = Forms(True, True, plain=count == 1)
-            assert_same(ops.cast(parts[:count], fmt, forms), twin.cast(parts[:count], fmt, forms))
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_cast(self, ops, height, width, dtype):
+        x, weight = draw(height, width, dtype=dtype), row_scales(width)
+        assert_same(ops.cast(x, ALL), twin.cast(x, ALL))
+        assert_same(ops.cast_gradient(x, ALL, weight), twin.cast_gradient(x, ALL, weight))
 
-    def test_a_weight_s_cast_never_depends_on_its_past(self, ops, height, width):
-        parts = [draw(rows, width) for rows in (height, 48)]
-        for factor in 1, 1, 1000, 1e-6, 1:
-            torch._foreach_mul_(parts, factor)
-            assert_same(ops.cast_weights(parts), twin.cast_weights(parts))
+    def test_weights(self, ops, height, width):
+        parts = [draw(16 * height, width), draw(48, width), draw(16, width, dtype=torch.float32)]
+        parts[0][1] = 0
+        for count in 1, 2, 3:
+            weight = ops.cast_weights(parts[:count])
+            assert_same(weight, twin.cast_weights(parts[:count]))
+            assert_same(ops.transposed_weights(parts[:count], weight.inverse_scale), weight.data.T)
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+    def test_a_matmul_applies_each_row_s_scale(self, ops, height, width, dtype):
+        x, weight = draw(height, width) / 1000, draw(48, width)
+        got, expected = (
+            o.matmul(o.cast(x, ALL).rows, o.cast_weights([weight]), dtype) for o in (ops, twin)
+        )
+        assert got.dtype == dtype and relative_error(got, expected) < 0.01
 
     def test_transpose(self, ops, height, width):
         codes = ops.cast_tokens(draw(16 * height, width)).data
@@ -75,8 +89,7 @@ class TestOperations:
         x, weight, residual = draw(height, width), draw(48, width), draw(height, 48)
         assert_same(ops.cast_tokens(x), twin.cast_tokens(x))
         got, expected = (
-            o.matmul_add(residual, o.cast_tokens(x), o.cast([weight], "e4m3", ALL).rows)
-            for o in (ops, twin)
+            o.matmul_add(residual, o.cast_tokens(x), o.cast_weights([weight])) for o in (ops, twin)
         )
         assert relative_error(got, expected) < 0.01
 
@@ -102,7 +115,7 @@ class TestOperations:
         assert_same((out, saved), expected, 0.005)
         scale = out.rows.inverse_scale.max()
         for full, lora in (True, False), (False, True), (True, True):
-            both = Forms(True, full, lora), Forms(False, full, lora)
+            both = Forms(True, full, lora), Forms(False, full, lora), row_scales(2 * width)
             assert_same(*(o.swiglu_backward(grad, saved, scale, *both) for o in (ops, twin)), 0.005)
 
     def test_cross_entropy(self, ops, height, width):

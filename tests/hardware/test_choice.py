@@ -165,12 +165,13 @@ def test_a_request_runs_as_asked_or_raises(machine, precision, engine, recipe, t
 @pytest.mark.parametrize(
     ("name", "recipe", "device", "engine", "reason"),
     [
-        ("H100", None, None, "te", "passed"),
-        ("H100 without TE", None, None, "fused", "TE cannot run"),
+        ("H100", None, None, "fused", "passed"),
+        ("H100", "block", None, "te", "passed"),
+        ("H100 without TE", None, None, "fused", "passed"),
         ("H100 without TE", "block", None, "emulated", "no block here"),
         ("T4", None, None, "emulated", "no FP8 tensor cores"),
         ("H100", "delayed", None, "emulated", "not for delayed scaling"),
-        ("H100", None, torch.device("cpu"), "emulated", "the model is on the cpu"),
+        ("H100", None, torch.device("cpu"), "emulated", "on the cpu. The fused engine takes over"),
     ],
 )
 def test_a_drop_in_layer_follows_the_machine_and_its_device(name, recipe, device, engine, reason):

@@ -65,7 +65,7 @@ def fake_h100(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_100"])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
-    monkeypatch.setattr(hardware, "_memory_gib", lambda device: 79.2)
+    monkeypatch.setattr(hardware, "memory_gib", lambda device: 79.2)
     monkeypatch.setattr(hardware, "_try_fused", trial)
     monkeypatch.setattr(te_probe, "load", lambda: Install("working"))
     monkeypatch.setattr(te_probe, "trial", trial)

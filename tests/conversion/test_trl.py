@@ -1,0 +1,5 @@
+from trl_checks import TrlChecks
+
+
+class TestTrl(TrlChecks):
+    pass
