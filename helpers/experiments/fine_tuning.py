@@ -111,7 +111,7 @@ def scores_of(model: Any, held_out: Tensor) -> dict[str, float]:
     """`saved` is scored with no rounding at all, and `saved_bf16` loaded and run in BF16."""
     found, device = {"trained": held_out_loss(model, held_out)}, held_out.device
     with tempfile.TemporaryDirectory() as folder, quiet_transformers():
-        exported = load(export(model, Path(folder, "fp8")), device)
+        exported = load(export(model, Path(folder, "fp8")), device, device_map=device)
         found["exported"] = held_out_loss(exported, held_out, mixed=False)
         if hasattr(model, "peft_config"):  # the baseline gets the better merge, which is in FP32
             stored = any(weight.dtype == torch.uint8 for weight in model.parameters())
