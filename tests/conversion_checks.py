@@ -135,7 +135,8 @@ class ConversionChecks:
         assert out.dtype == (torch.float32 if mode == "fp32" else torch.bfloat16)
         grad = 1e-7 * torch.randn_like(out)  # zero in E5M2 without a scale
         out.backward(grad)
-        factors = torch.tensor([2 ** (row * 0.6180339887498949 % 1) for row in range(1, 49)])
+        bits = layer.weight.detach().cpu().numpy().view("int32").tolist()
+        factors = torch.tensor([1 + sum(row) * 40503 % 2**16 / 2**16 for row in bits])
         x8 = through_fp8(x.reshape(-1, 80), torch.float8_e4m3fn)
         w8 = (
             through_fp8(layer.weight.cpu() / factors[:, None], torch.float8_e4m3fn)
@@ -148,7 +149,9 @@ class ConversionChecks:
             "dw": relative_error(layer.weight.grad, g8.T @ x8),
             "db": relative_error(layer.bias.grad, grad.reshape(-1, 48).double().sum(0)),
         }
-        assert max(errors.values()) < 0.015, errors  # without FP8's rounding they are over 0.03
+        # TE is handed the dithered tensors in BF16, which tips a few values over to the next code.
+        limit = 0.025 if self.engine == "te" and mode != "fp32" else 0.015
+        assert max(errors.values()) < limit, errors  # without FP8's rounding they are over 0.03
 
     @pytest.mark.parametrize(("kind", "count"), [("gpt2", 8), ("llama", 14)])
     def test_a_hugging_face_model_learns_generates_and_loads_back(self, kind, count):
@@ -226,9 +229,9 @@ class ConversionChecks:
     def test_half_precision_works_and_shows_an_overflow(self):
         layer, _ = self.convert(nn.Linear(32, 32, bias=False))
         x = torch.randn(16, 32, device=self.device)
-        before, out = layer(x), layer.half()(x.half())
+        exact, out = x @ layer.weight.T, layer.half()(x.half())
         assert out.dtype == torch.float16
-        assert relative_error(out, before) < 0.03
+        assert 0.02 < relative_error(out, exact) < 0.05  # two roundings of 2.6% each
         grad = torch.ones_like(out)
         grad[3, 5] = torch.inf
         out.backward(grad)

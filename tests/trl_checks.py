@@ -103,7 +103,7 @@ class TrlChecks:
         assert "chunks" not in head or "unless TRL" in head
         assert when == "before" or kind != "SFT" or head.startswith("TRL's trainer computes")
 
-        for owner, name in (Projection, "output"), (linears, "row_factors"):
+        for owner, name in (Projection, "output"), (linears, "dither"):
             run = getattr(owner, name)
             monkeypatch.setattr(owner, name, lambda *a, f=run, **k: rounded.append(1) or f(*a, **k))
         trained = {n: w for n, w in trainer.model.named_parameters() if w.requires_grad}

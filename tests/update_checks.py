@@ -64,6 +64,31 @@ class UpdateChecks:
 
         assert share_seen(weight, rounded) == pytest.approx(1, abs=0.15)
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+    def test_a_weight_s_rounding_errors_average_out_as_it_trains(self, dtype):
+        """So the masters have no lasting error that they could learn to cancel."""
+        from helpers.engines.llama import ops_for
+
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(64, 256, device=self.device).bfloat16().to(dtype))
+        ops, errors = ops_for("fused" if self.device == "cuda" else "emulated", weight), []
+        with torch.no_grad():
+            for _ in range(100):
+                weight[:, 0] = torch.rand(64)  # the other columns stay as they are
+                codes, scales = ops.cast_weights([weight])
+                assert torch.equal(scales, ops.cast_weights([copy.deepcopy(weight)])[1])
+                errors.append((codes.float() * scales - weight)[:, 1:])
+        assert errors[0].norm() < 0.03 * weight.norm()
+        assert torch.stack(errors).mean(0).norm() < 0.13 * errors[0].norm()  # 0.1 if independent
+
+    def test_frozen_released_weights_get_the_scales_that_export_uses(self):
+        from helpers.engines.llama import ops_for
+
+        weight = torch.randn(64, 256, device=self.device).bfloat16()
+        ops = ops_for("fused" if self.device == "cuda" else "emulated", weight)
+        for each in weight, weight.float():
+            assert ops.cast_weights([each]).data.float().abs().amax(1).eq(448).all()
+
     @pytest.mark.parametrize("grid", ["bf16", "fp8 rows", "fp8 tensor"])
     @pytest.mark.parametrize("recipe", ["current", "block", "mxfp8"])
     def test_a_drop_in_layer_sees_an_update_at_its_true_size(self, recipe, grid):

@@ -8,17 +8,15 @@ from torch import Tensor, nn
 
 from helpers.conversion.mixins import Fp8Module, is_active, mix_in, plain_forward
 from helpers.engines.emulated import rounded_linear
-from helpers.engines.fp8_tensors import stagger
 from helpers.engines.llama import on_tensor_cores
 from helpers.errors import SettingError
 from helpers.hardware.choice import choose
 from helpers.numerics.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
 from helpers.numerics.recipes import Recipe
-from helpers.numerics.scaling import amax, scale_for
+from helpers.numerics.scaling import amax, dither, dither_shift, scale_for
 
 # FP8 kernels take sizes in multiples of 16, and block scaling's in whole blocks.
 ROW_MULTIPLES = {"block": 128, "mx": 32, "nvfp4": 64}
-row_factors = torch.compiler.disable(stagger)  # the compiler would look past its cache
 
 
 def conv1d_class(module: nn.Module) -> Any:
@@ -62,7 +60,7 @@ def make_casts(recipe: Recipe) -> nn.ModuleDict:
 
 
 class Converted(Fp8Module):
-    """Each row of the weight is divided by a factor before it is rounded: see `stagger`.
+    """Each row of the weight is divided by a factor before it is rounded: see `dither`.
 
     That row's output is then multiplied by the same factor.
     """
@@ -86,7 +84,7 @@ class Converted(Fp8Module):
         if not input.numel() or input.is_meta:
             return F.linear(input, weight.to(input.dtype), self.bias)
         dtype, rows = compute_dtype(input), input.reshape(-1, inputs)
-        factors = row_factors((outputs,), weight.device, self.octaves)
+        factors = dither(weight, dither_shift([weight])) ** self.octaves
         if on_tensor_cores(self.engine, input):
             out = self.with_kernels(rows, weight / factors, factors, dtype)
         else:
@@ -131,7 +129,8 @@ def place_casts(layer: Converted) -> None:
 
 def switch(layer: Any, recipe: Recipe, mixin: type[Converted] = Converted, **engine: Any) -> None:
     """`engine` holds the attributes of an `Fp8Module`."""
-    # In four bits, rows that share a block's scale must stay nearly alike.
-    octaves = 0.0 if recipe.scaling == "none" else 1.0 if recipe.precision == "fp8" else 1 / 16
+    # Four bits have no range to spare, and a delayed scale cannot follow large jumps.
+    narrow = recipe.precision != "fp8" or recipe.scaling == "delayed"
+    octaves = 0.0 if recipe.scaling == "none" else 1 / 16 if narrow else 1.0
     mix_in(layer, mixin, recipe=recipe, casts=make_casts(recipe), octaves=octaves, **engine)
     place_casts(layer)

@@ -57,18 +57,3 @@ def constant(value: float, device: torch.device) -> Tensor:
     """A scale that never changes."""
     with torch.inference_mode(False):
         return torch.full((), value, dtype=torch.float32, device=device)
-
-
-@functools.cache
-def stagger(heights: tuple[int, ...], device: torch.device, octaves: float = 1.0) -> Tensor:
-    """A fixed factor from 1 to 2 for each row of these weights, which goes into the row's scale.
-
-    Released weights lie on a grid: BF16's, or FP8's own. If the scale lines that grid up with the
-    one that they are rounded to, they start on ties, where the smallest update moves them by a
-    whole step, or on FP8 values, where it does not move them at all. With these factors, they
-    start anywhere between two FP8 values, and an update is seen at its true size on average.
-    """
-    with torch.inference_mode(False):
-        rows = torch.cat([torch.arange(n, dtype=torch.float64, device="cpu") for n in heights])
-        exponents = (rows + 1) * (5**0.5 - 1) / 2 % 1  # the golden ratio spreads them evenly
-        return (2 ** (octaves * exponents)).float()[:, None].to(device)

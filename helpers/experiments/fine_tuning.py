@@ -4,6 +4,7 @@ Every run starts from `from_pretrained` with its defaults, and so from BF16 weig
 loss is then measured as it was trained, as it was saved, and as it was exported.
 """
 
+import gc
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterable
@@ -37,13 +38,23 @@ class Setting(NamedTuple):
     lora: bool = False
 
 
+def compiled(model: Any) -> None:
+    """FP32 masters, or LoRA's FP32 adapters on a BF16 base. Compiling only saves time."""
+    for layer in model.get_decoder().layers if model.device.type == "cuda" else ():
+        layer.compile(dynamic=False)
+    if not hasattr(model, "peft_config"):
+        model.float()
+
+
 def with_torchao(model: Any) -> None:
     need("torchao.float8", "torchao").convert_to_float8_training(model.float().model.layers)
+    compiled(model)
 
 
-# Each changes the model in place. LoRA's adapters are in FP32 already, and its base stays in BF16.
+# Each changes the model in place. All but the first then run under BF16 autocast.
 CASES: dict[str, Callable[[Any], object]] = {
-    "bf16": lambda model: hasattr(model, "peft_config") or model.float(),
+    "fp32": lambda model: model.float(),
+    "bf16": compiled,
     "bf16-no-masters": lambda model: None,
     "fp8-torchao": with_torchao,
     "fp8-linears": convert,
@@ -77,7 +88,15 @@ def loss_of(model: Any, tokens: Tensor, mixed: bool = True) -> Tensor:
 
 
 def train_on(
-    model: Any, rows: Tensor, batch: int, rates: list[float], seed: int, clip: bool, decay: float
+    model: Any,
+    rows: Tensor,
+    batch: int,
+    rates: list[float],
+    seed: int,
+    *,
+    clip: bool = False,
+    decay: float = 0.0,
+    mixed: bool = True,
 ) -> list[float]:
     """A step of AdamW for each learning rate. The seed chooses the rows, each at most once."""
     if (needed := len(rates) * batch) > len(rows):
@@ -87,7 +106,7 @@ def train_on(
     order, losses = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed)), []
     for rate, tokens in zip(rates, rows[order[:needed]].split(batch), strict=True):
         optimizer.param_groups[0]["lr"] = rate
-        (loss := loss_of(model, tokens)).backward()
+        (loss := loss_of(model, tokens, mixed)).backward()
         losses.append(loss.detach())
         if clip:
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -107,9 +126,10 @@ def load(folder: str | Path, device: torch.device, **options: Any) -> Any:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
 
 
-def scores_of(model: Any, held_out: Tensor) -> dict[str, float]:
+def scores_of(model: Any, held_out: Tensor, mixed: bool = True) -> dict[str, float]:
     """`saved` is scored with no rounding at all, and `saved_bf16` loaded and run in BF16."""
-    found, device = {"trained": held_out_loss(model, held_out)}, held_out.device
+    with torch.compiler.set_stance("force_eager"):
+        found, device = {"trained": held_out_loss(model, held_out, mixed)}, held_out.device
     with tempfile.TemporaryDirectory() as folder, quiet_transformers():
         exported = load(export(model, Path(folder, "fp8")), device, device_map=device)
         found["exported"] = held_out_loss(exported, held_out, mixed=False)
@@ -132,10 +152,12 @@ def fine_tune(
     CASES[case](model := with_lora(model, RANK) if setting.lora else model)
     steps = np.arange(setting.steps)
     shares = np.minimum((steps + 1) / WARM_UP, (setting.steps - steps) / (setting.steps - WARM_UP))
-    train_on(model, text[HELD_OUT:], BATCH, list(setting.lr * shares), seed, clip=False, decay=0)
-    row = {"setting": name, "case": case, "seed": seed} | scores_of(model, text[:HELD_OUT])
+    mixed = case != "fp32"
+    train_on(model, text[HELD_OUT:], BATCH, list(setting.lr * shares), seed, mixed=mixed)
+    row = {"setting": name, "case": case, "seed": seed} | scores_of(model, text[:HELD_OUT], mixed)
     print(row, flush=True)
     del model
+    gc.collect()
     torch.cuda.empty_cache()
     return row
 

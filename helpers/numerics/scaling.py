@@ -110,3 +110,24 @@ def quantize_fp8_blocks(
         return quantize_dequantize(blocks, nan_if_bad(scale, largest), fmt)
 
     return per_block(x, shape, quantize)
+
+
+def dither(weight: Tensor, shift: int) -> Tensor:
+    """A factor from 1 to 2 for each row's scale. It changes whenever the row has been updated.
+
+    Under a scale that stays put, a weight's rounding error stays put too. The master weights then
+    learn to cancel that error, and are wrong once it is gone. Worse, released weights lie on a
+    grid. Some start on ties, where the least update moves them a whole step, and others on FP8
+    values, where it does not show. With new factors in each step, the errors average out.
+
+    The factor is a hash of the row's bits, so there is no random state, and equal weights always
+    round alike. It is 1 for a row of BF16 values that do not train: see `dither_shift`.
+    """
+    checksum = weight.detach().float().view(torch.int32).sum(1, keepdim=True, dtype=torch.int32)
+    hashed = (checksum.long() >> shift) * 40503 & 0xFFFF  # 40503 is 2**16 over the golden ratio
+    return 1 + hashed.float() / 2**16
+
+
+def dither_shift(weights: list[Tensor]) -> int:
+    """The lowest of the 16 bits of FP32 that `dither` reads: those that an update changes."""
+    return 13 if any(w.requires_grad and w.element_size() == 2 for w in weights) else 0

@@ -65,10 +65,12 @@ class TestOperations:
         assert_same(ops.cast(x, ALL), twin.cast(x, ALL))
         assert_same(ops.cast_gradient(x, ALL, weight), twin.cast_gradient(x, ALL, weight))
 
+    @torch.no_grad()
     def test_weights(self, ops, height, width):
         parts = [draw(16 * height, width), draw(48, width), draw(16, width, dtype=torch.float32)]
         parts[0][1] = 0
         for count in 1, 2, 3:
+            parts[0].requires_grad_(count == 2)
             weight = ops.cast_weights(parts[:count])
             assert_same(weight, twin.cast_weights(parts[:count]))
             assert_same(ops.transposed_weights(parts[:count], weight.inverse_scale), weight.data.T)

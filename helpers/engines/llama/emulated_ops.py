@@ -1,7 +1,7 @@
 """The fused Llama layer's operations in plain PyTorch. They define what the kernels must compute.
 
 Every scale is taken from the tensors of this very call. So there is no state to prime, save or
-share between ranks, and nothing is clipped. A weight has a scale for each row: see `stagger`. Every
+share between ranks, and nothing is clipped. A weight has a scale for each row: see `dither`. Every
 other scale is a power of two, which moves a value without changing its digits, so how a token is
 rounded hardly depends on the rest of its batch. An infinity makes the result NaN.
 """
@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand, RowScales, stagger
+from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand, RowScales
 from helpers.numerics.formats import FORMATS, snap_
-from helpers.numerics.scaling import amax
+from helpers.numerics.scaling import amax, dither, dither_shift
 
 CHUNK = 512  # tokens whose logits the loss holds at once
 SMALLEST_SCALE = 2.0**-100  # for a tensor of zeros
@@ -74,15 +74,16 @@ def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
 
 def cast_weights(parts: list[Tensor]) -> Fp8:
     """The parts, one below the other, in E4M3 with a scale for each row."""
-    largest = torch.cat([part.abs().amax(1, keepdim=True).float() for part in parts])
-    factors = stagger(tuple(map(len, parts)), largest.device)
-    scales = (largest * (1 / 448)).clamp(min=SMALLEST_SCALE) * factors
-    return Fp8(transposed_weights(parts, scales).T, scales)
+    weight = torch.cat(parts).float()
+    exact = (weight.abs().amax(1, keepdim=True) * (1 / 448)).clamp(min=SMALLEST_SCALE)
+    scales = exact * dither(weight, dither_shift(parts))
+    return Fp8(transposed_weights([weight], scales).T, scales)
 
 
 def transposed_weights(parts: list[Tensor], scales: Tensor) -> Tensor:
     """The transpose of the values that `cast_weights` gave with these scales."""
-    return snap_(torch.cat(parts) * scales.reciprocal(), FORMATS["e4m3"]).T
+    weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return snap_(weight * scales.reciprocal(), FORMATS["e4m3"]).T
 
 
 def transpose(codes: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ from helpers.engines.fp8_tensors import (
     Operand,
     RowScales,
     constant,
-    stagger,
 )
 from helpers.engines.launch import launch
 from helpers.engines.llama import kernels
+from helpers.numerics.scaling import dither_shift
 
 __all__ = ["matmul", "norm_backward"]  # the GPT's own
 
@@ -116,8 +116,8 @@ def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
 def cast_weights(parts: list[Tensor]) -> Fp8:
     (size, source), first = stacked(parts), parts[0]
     out = Fp8(first.new_empty(size, dtype=E4M3), floats(first, size[0], 1))
-    factors = stagger(tuple(part.shape[0] for part in parts), first.device)
-    by_tiles(kernels.cast_weights, whole_rows(size[1], TOKENS), size, *source, factors, *out)
+    arguments = *source, *out, dither_shift(parts)
+    by_tiles(kernels.cast_weights, whole_rows(size[1], TOKENS), size, *arguments)
     return out
 
 

@@ -139,14 +139,15 @@ def cast_tokens(x, out, scales, height, width, ROWS: tl.constexpr, COLUMNS: tl.c
 
 @kernel
 def cast_weights(
-    a, b, c, b_start, c_start, factors, out, scales, height, width,
+    a, b, c, b_start, c_start, out, scales, SHIFT: tl.constexpr, height, width,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program holds whole rows, so it can find their scales without a second pass."""
     row, column, inside = whole_rows(height, width, ROWS, COLUMNS)
     value = load_stacked(a, b, c, b_start, c_start, row, column, height, width)
     scale = tl.maximum(tl.max(tl.abs(value), 1, keep_dims=True) * (1 / 448), 2.0**-100)
-    scale *= load_per_row(factors, row, height, 1.0)
+    checksum = tl.sum(value.to(tl.int32, bitcast=True), 1, keep_dims=True)
+    scale *= 1 + (((checksum >> SHIFT) * 40503) & 0xFFFF).to(tl.float32) * 2.0**-16  # `dither`
     tl.store(scales + row, scale, row < height)
     tl.store(out + row * width + column, rounded(value * tl.div_rn(1.0, scale), E4M3), inside)
 
