@@ -14,23 +14,19 @@ from helpers import recorded
 from helpers.errors import SettingError, UnavailableError, one_of
 from helpers.hardware.machine import detect, environment
 
-EMULATED = ["fine_tuning"]  # these need no GPU, and run only when they are named
-
 
 def names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__) if module.name not in EMULATED]
+    return [module.name for module in pkgutil.iter_modules(__path__)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "names", nargs="*", help=f"default: {' '.join(names())}; also {' '.join(EMULATED)}"
-    )
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(names())}")
     parser.add_argument("--cases", nargs="+", help="train only these, and keep the other rows")
 
 
 def main(args: argparse.Namespace) -> int:
-    chosen = [one_of("experiment", name, names() + EMULATED) for name in args.names] or names()
-    if not set(chosen) <= set(EMULATED) and not detect().has_te_fp8:
+    chosen = [one_of("experiment", name, names()) for name in args.names] or names()
+    if not detect().has_te_fp8:
         raise UnavailableError(
             "Recording needs Transformer Engine and an FP8 GPU. See: python -m helpers doctor"
         )

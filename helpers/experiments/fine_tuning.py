@@ -177,6 +177,8 @@ def paired_runs(
         for seed in SEEDS
         if case in chosen
     ]
+    # The slowest start first. Going seed by seed keeps the largest from running together.
+    runs.sort(key=lambda run: (-run[1].steps, run[3], run[2] != "fp8-linears"))
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         rows = pool.map(partial(fine_tune, folder, text.int().numpy()), *zip(*runs, strict=True))
         held_out = text[:HELD_OUT].to("cuda" if torch.cuda.is_available() else "cpu")
@@ -186,7 +188,7 @@ def paired_runs(
 
 
 def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
-    runs = paired_runs(smollm.REPOSITORY, torch_source(), SETTINGS, cases, jobs=9)
+    runs = paired_runs(smollm.REPOSITORY, torch_source(), SETTINGS, cases, jobs=11)
     return {"text": f"the Python source of torch {torch.__version__}", **runs}
 
 

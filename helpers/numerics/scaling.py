@@ -124,8 +124,8 @@ def dither(weight: Tensor, shift: int) -> Tensor:
     round alike. It is 1 for a row of BF16 values that do not train: see `dither_shift`.
     """
     checksum = weight.detach().float().view(torch.int32).sum(1, keepdim=True, dtype=torch.int32)
-    hashed = (checksum.long() >> shift) * 40503 & 0xFFFF  # 40503 is 2**16 over the golden ratio
-    return 1 + hashed.float() / 2**16
+    hashed = (checksum >> shift) * 40503 & 0xFFFF  # 40503 is 2**16 over the golden ratio
+    return (hashed + 2**16).float() / 2**16
 
 
 def dither_shift(weights: list[Tensor]) -> int:
