@@ -34,7 +34,7 @@ test-site: html
 lint: setup
 	$(RUN) ruff check
 	$(RUN) ruff format --check
-	$(RUN) mypy helpers
+	$(RUN) mypy helpers benchmarks
 
 # Two passes, because nbconvert joins a cell's printed lines before it executes, not after.
 notebooks: setup

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import helpers
 from helpers.analysis.measure import relative_error
 from helpers.errors import SettingError
-from helpers.serving.pretrained import quiet_transformers
+from helpers.hub import quiet_transformers
 
 
 def language_model(kind):

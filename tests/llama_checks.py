@@ -311,7 +311,7 @@ class FusedChecks:
         assert resumed == pytest.approx(whole, rel=1e-6 if self.device == "cpu" else 5e-3)
 
     def test_the_chunked_loss_is_exact_and_never_holds_all_logits(self, monkeypatch):
-        from helpers.engines.llama import ops_for
+        from helpers.llama import ops_for
 
         plain, ids = small("qwen2", self.device), tokens(self.device)
         model = fused(plain, keep="model.layers")  # only the head is left to change

@@ -20,7 +20,7 @@ TEXT = "The lighthouse keeper counted the ships each night, and wrote their name
 
 
 def cut_layers():
-    from helpers.serving import smollm
+    from helpers.hub import smollm
 
     model = hf.AutoModelForCausalLM.from_pretrained(smollm.download(), dtype=torch.float32)
     tokenizer = hf.AutoTokenizer.from_pretrained(smollm.download())

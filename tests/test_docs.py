@@ -5,8 +5,8 @@ import ml_dtypes
 import pytest
 
 import helpers
+from benchmarks import report
 from helpers.__main__ import COMMANDS
-from helpers.commands import report
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("name", report.PAGES)
 def test_quoted_figures_are_the_recorded_ones(name):
     page = (ROOT / name).read_text(encoding="utf-8")
-    assert page == report.refreshed(page), "run: python -m helpers report"
+    assert page == report.refreshed(page), "run: python -m benchmarks report"
     altered = re.sub(r"(\| `fp8-fused` \| )\d", r"\g<1>99", page)
     assert altered != page == report.refreshed(altered)
 

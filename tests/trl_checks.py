@@ -10,8 +10,8 @@ from llama_checks import small
 
 import helpers
 from helpers.conversion import linears
-from helpers.engines.llama.projection import Projection
 from helpers.errors import SettingError
+from helpers.llama.projection import Projection
 
 WORDS = [
     "the",

@@ -52,7 +52,7 @@ class UpdateChecks:
 
     @pytest.mark.parametrize("grid", GRIDS)
     def test_a_fused_layer_sees_an_update_at_its_true_size(self, grid):
-        from helpers.engines.llama import ops_for
+        from helpers.llama import ops_for
 
         torch.manual_seed(0)
         weight = GRIDS[grid](0.05 * torch.randn(8192, 256, device=self.device))
@@ -67,7 +67,7 @@ class UpdateChecks:
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
     def test_a_weight_s_rounding_errors_average_out_as_it_trains(self, dtype):
         """So the masters have no lasting error that they could learn to cancel."""
-        from helpers.engines.llama import ops_for
+        from helpers.llama import ops_for
 
         torch.manual_seed(0)
         weight = nn.Parameter(torch.randn(64, 256, device=self.device).bfloat16().to(dtype))
@@ -82,7 +82,7 @@ class UpdateChecks:
         assert torch.stack(errors).mean(0).norm() < 0.13 * errors[0].norm()  # 0.1 if independent
 
     def test_frozen_released_weights_get_the_scales_that_export_uses(self):
-        from helpers.engines.llama import ops_for
+        from helpers.llama import ops_for
 
         weight = torch.randn(64, 256, device=self.device).bfloat16()
         ops = ops_for("fused" if self.device == "cuda" else "emulated", weight)

@@ -119,7 +119,7 @@ class Step:
             "optimizer state": (2.03 if lean else 2 * size) * self.trained_weights,
             "adapters": 12 * self.adapter_weights,  # in FP32, with their two moments
         }
-        mlp = max(inputs for inputs, _, _ in shape.matrices)
+        mlp = shape.mlp
         widths = shape.width, shape.heads * shape.head, shape.kv_heads * shape.head, mlp
         layer = self.tokens * way.saved(*widths)
         layer += way.copies(size) * shape.block_weights // shape.layers

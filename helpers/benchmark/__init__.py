@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from helpers import recorded
-from helpers._compat import STORED
 from helpers.benchmark.cases import (
     ALL_CASES,
     BASELINE,
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from helpers.benchmark.comparison import compare_cases  # or `import helpers` would load it
+    from helpers.benchmark.comparison import compare_cases
 
     known: dict[str, Any] = {**SIZES, **LLAMA_SIZES}
     sizes = [known[one_of("size", name, known)] for name in dict.fromkeys(args.sizes)]
@@ -63,7 +62,7 @@ def main(args: argparse.Namespace) -> int:
 
     run_id, failed = uuid.uuid4().hex[:8], False
     for row in compare_cases(wanted, args.repeats, args.jobs):
-        row[STORED["run_id"]] = run_id
+        row["sitting"] = run_id  # rows that share it were measured together
         print(describe(row), flush=True)
         failed |= surprising(row)
         rows = merged(rows, row)

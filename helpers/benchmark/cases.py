@@ -24,7 +24,7 @@ class Case:
     liger: bool = False
     head: str = "bf16"  # one of HEADS
     scaled: bool = True  # otherwise, the first step's gradients are cast with a scale of 1
-    split_qkv: bool = False  # avoid a slow path of TE's: see experiments/te_split.py
+    split_qkv: bool = False  # avoid a slow path of TE's: see benchmarks/experiments/te_split.py
 
 
 CASES = {

@@ -17,8 +17,8 @@ from helpers.conversion.converter import convert
 from helpers.conversion.decoder import chunk_loss
 from helpers.errors import UnavailableError
 from helpers.hardware.choice import choose
+from helpers.hub import quiet_transformers
 from helpers.numerics.recipes import Recipe
-from helpers.serving.pretrained import quiet_transformers
 from helpers.training.lean import lean_optimizer
 
 
@@ -183,6 +183,6 @@ def fp32_llama(size: LlamaSize) -> Any:
 
 def stop_measuring() -> None:
     """Break the fused layer, in this process: its gradients get a scale of 1, and underflow."""
-    from helpers.engines.llama import gpu_ops
+    from helpers.llama import gpu_ops
 
     vars(gpu_ops)["measure"] = lambda x, *_: x.new_ones((), dtype=torch.float32)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from helpers.conversion.architectures import head_layers
 from helpers.conversion.decoder import ChunkedFp8Head, ChunkedHead
 from helpers.conversion.fusion import Fusion
 from helpers.conversion.linears import Converted, switch
@@ -24,11 +23,12 @@ from helpers.conversion.selection import (
     shape_of,
     why_not_aligned,
 )
-from helpers.conversion.trl import OWN_HEAD, has_trl_head
+from helpers.conversion.trl import OWN_HEAD, trl_heads
 from helpers.conversion.whole import autocast_dtype_of, mark_whole_models
-from helpers.engines.llama.lora import base_of
 from helpers.errors import SettingError, check_is_model
+from helpers.families import head_layers
 from helpers.hardware.choice import Choice, choose
+from helpers.llama.lora import base_of
 from helpers.numerics.recipes import PLAIN_PRECISIONS, RECIPES, Recipe
 
 
@@ -96,7 +96,7 @@ def convert(
     if keep_head == "logits" or not keep_head:  # a chunked head may be tied to the embedding
         kept = [layers[name] for name in matching(model, layers, keep)]
         left |= {head: why_not_aligned(head, choice.recipe) for head in heads if head not in kept}
-    left |= {lm.get_output_embeddings(): OWN_HEAD for lm in model.modules() if has_trl_head(lm)}
+    left |= dict.fromkeys(trl_heads(model), OWN_HEAD)
     if choice.engine == "torch":
         left = {m: why or f"{choice.precision} needs no conversion" for m, why in left.items()}
     changed = [module for module in model.modules() if isinstance(module, Mixin)]

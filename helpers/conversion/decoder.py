@@ -11,19 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.conversion import user_code
-from helpers.conversion.architectures import head_layers, inherited
 from helpers.conversion.linears import Converted, compute_dtype
 from helpers.conversion.mixins import Fp8Module, is_active, mix_in, plain_forward
 from helpers.conversion.whole import WholeModel
-from helpers.engines.llama import ops_for
-from helpers.engines.llama.layer import fused_layer
-from helpers.engines.llama.loss import Head, HeadLoss, TiedLookup
 from helpers.errors import SettingError
+from helpers.families import family_of, head_layers, part
+from helpers.llama import ops_for
+from helpers.llama.layer import fused_layer
+from helpers.llama.loss import Head, HeadLoss, TiedLookup
 
 
 class FusedLayer(Fp8Module):
-    self_attn: Any
-
     @torch.compiler.disable
     def forward(
         self,
@@ -39,7 +37,8 @@ class FusedLayer(Fp8Module):
                 "position_embeddings": position_embeddings,
             }
             return plain_forward(self, hidden_states, **options)
-        if options.get("output_attentions", self.self_attn.config.output_attentions):
+        config = part(self, family_of(self).attention).config
+        if options.get("output_attentions", config.output_attentions):
             raise SettingError("Fused layers return no attention weights. Convert without fuse.")
         if why := user_code.patched_class(self.original) or user_code.in_layer(self):
             raise SettingError(
@@ -48,12 +47,9 @@ class FusedLayer(Fp8Module):
                 "peft's adapter_names, convert without fuse."
             )
         x = hidden_states.to(compute_dtype(hidden_states))
-        architecture: Any = inherited(self, "DecoderLayer")
-        if architecture.window:
-            options["sliding_window"] = architecture.window(self.self_attn)
         inputs = x, position_embeddings, attention_mask, options
         with torch.cuda.device_of(x):
-            return fused_layer(self, ops_for(self.engine, x), architecture.head_norms, *inputs)
+            return fused_layer(self, ops_for(self.engine, x), *inputs)
 
     def extra_repr(self) -> str:
         return f"fused in FP8, engine={self.engine}"

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.conversion.mixins import Mixin, mix_in, restore
-from helpers.engines.llama.emulated_ops import cast_weights
-from helpers.engines.llama.lora import base_of, is_lora
-from helpers.engines.llama.projection import full_weight
+from helpers.llama.emulated_ops import cast_weights
+from helpers.llama.lora import base_of, is_lora
+from helpers.llama.projection import full_weight
 from helpers.numerics.updates import narrowed
 
 

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from helpers.conversion import frozen, user_code
-from helpers.conversion.architectures import ARCHITECTURES, head_layers, inherited, projections
 from helpers.conversion.decoder import ChunkedLoss, FusedLayer
 from helpers.conversion.mixins import has_own_forward, mix_in, own_class
 from helpers.conversion.selection import why_not_plain
 from helpers.conversion.trl import has_trl_head
-from helpers.engines.llama.lora import base_of
 from helpers.errors import SettingError, UnavailableError
+from helpers.families import FAMILIES, head_layers, inherited, projections
+from helpers.llama.lora import base_of
 
 
 def why_not_own(module: nn.Module, role: str) -> str:
@@ -69,7 +69,7 @@ class Fusion:
                     plan.models.append(module)
         if not (plan.layers or plan.left):
             kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-            plan.left[""] = f"fused layers exist for {', '.join(ARCHITECTURES)}, and not for {kind}"
+            plan.left[""] = f"fused layers exist for {', '.join(FAMILIES)}, and not for {kind}"
         return plan
 
     @property

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.conversion.mixins import Fp8Module, is_active, mix_in, plain_forward
+from helpers.conversion.mixins import Fp8Module, is_active, mix_in, mixed_class, plain_forward
 from helpers.engines.emulated import rounded_linear
-from helpers.engines.llama import on_tensor_cores
 from helpers.errors import SettingError
 from helpers.hardware.choice import choose
+from helpers.llama import on_tensor_cores
 from helpers.numerics.quantizers import QUANTIZERS, ROLES, DelayedQuantizer
 from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import amax, dither, dither_shift, scale_for
@@ -120,6 +120,11 @@ class Converted(Fp8Module):
         formats = f"{self.recipe.forward}/{self.recipe.gradient}"
         how = f"{formats}, scaling={self.recipe.scaling}, engine={self.engine}"
         return f"{type(self).__name__}({inputs} -> {outputs}, {how})"
+
+
+def blank(original: type) -> nn.Module:
+    """The first release's pickles call this to make each converted layer."""
+    return object.__new__(mixed_class(original, Converted))
 
 
 def place_casts(layer: Converted) -> None:

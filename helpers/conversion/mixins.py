@@ -71,7 +71,7 @@ def blank(original: Any, mixin: Any) -> nn.Module:
     return object.__new__(mixed_class(original, mixin))
 
 
-def own_class(module: nn.Module) -> type[nn.Module]:
+def own_class(module: nn.Module) -> type:
     """The class that the module has without a conversion."""
     return vars(type(module)).get("original", type(module))
 

@@ -27,6 +27,11 @@ def has_trl_head(model: nn.Module) -> bool:
     return any(getattr(f, "__globals__", {}).get("__name__", "")[:4] == "trl." for f in forwards)
 
 
+def trl_heads(model: Any) -> list[nn.Module]:
+    """The heads whose work TRL has taken over."""
+    return [lm.get_output_embeddings() for lm in model.modules() if has_trl_head(lm)]
+
+
 def calling_trainer() -> Any:
     """The trainer from TRL whose code is running now, if there is one."""
     frame = inspect.currentframe() if "trl" in sys.modules else None
@@ -41,7 +46,7 @@ def calling_trainer() -> Any:
 def match_reference(trainer: Any, caller: Any) -> None:
     """`caller` is a converted model that the trainer is calling, or a part of one."""
     model = language_model(trainer.model)
-    if caller is not getattr(model, "base_model", None):
+    if model is None or caller is not model.base_model:
         return
     head = model.get_output_embeddings()
     if isinstance(head, Fp8Module) and getattr(head, "fp8_grads", True) and has_trl_head(model):
@@ -67,7 +72,7 @@ def is_plain(trainer: Any) -> bool:
     return reference is not None and not isinstance(reference.base_model, Mixin)
 
 
-def convert_alike(reference: nn.Module, model: nn.Module) -> None:
+def convert_alike(reference: Any, model: nn.Module) -> None:
     """Give each part of the reference the dtype and the conversion of the model's part."""
     parts = {name.replace(".base_layer", ""): part for name, part in model.named_modules()}
     for name, part in reference.named_modules():

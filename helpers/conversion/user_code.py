@@ -15,15 +15,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from helpers.conversion.architectures import architecture_of, head_layers, inherited, projections
 from helpers.conversion.mixins import has_own_forward, is_sharded, own_class
-from helpers.engines.llama.lora import is_lora
+from helpers.families import family_of, family_of_class, head_layers, part
+from helpers.llama.lora import is_lora
 
 GLOBAL_HOOKS = [
     getattr(torch_module, f"_global_{kind}_hooks")
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
-PROJECTIONS = "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
 ROTATION = "apply_rotary_pos_emb", "rotate_half"
 SILU = ("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")
 
@@ -64,21 +63,22 @@ def around_every_linear() -> str:
     return patched_class(nn.Linear)
 
 
-def in_part(name: str, part: nn.Module) -> str:
+def in_part(name: str, module: nn.Module) -> str:
     # transformers leaves this hook behind, and only `output_attentions` needs it.
-    hooks = (getattr(hook, "__name__", "") for hook in part._forward_hooks.values())
-    hooked = part._forward_hooks and any(hook != "output_capturing_hook" for hook in hooks)
-    hooked = hooked or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
-    placing = vars(part).get("_hf_hook")  # a `device_map`'s may be skipped, unless it loads weights
-    if hooked or has_own_forward(part) or (placing and getattr(placing, "offload", True)):
+    hooks = (getattr(hook, "__name__", "") for hook in module._forward_hooks.values())
+    hooked = module._forward_hooks and any(hook != "output_capturing_hook" for hook in hooks)
+    others = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    placing = vars(module).get("_hf_hook")  # a `device_map`'s, which may load the weights
+    offloaded = placing and getattr(placing, "offload", True)
+    if hooked or others or offloaded or has_own_forward(module):
         return f"{name} has a hook, a forward of its own, or offloaded weights"
-    if not is_original(type(part).__call__, torch_module.__name__, "Module._wrapped_call_impl"):
-        return f"{type(part).__name__}.__call__ is patched"
-    return patched_class(own_class(part))
+    if not is_original(type(module).__call__, torch_module.__name__, "Module._wrapped_call_impl"):
+        return f"{type(module).__name__}.__call__ is patched"
+    return patched_class(own_class(module))
 
 
 def in_class(module: nn.Module, role: str) -> str:
-    if architecture_of(own_class(module), role):
+    if family_of_class(own_class(module), role):
         return patched_class(own_class(module))
     sharded = is_sharded(module)
     advice = "convert before fully_shard" if sharded else "only transformers' own is known"
@@ -95,31 +95,27 @@ def in_projection(name: str, module: Any) -> str:
     known = all(type(dropout) in (nn.Dropout, nn.Identity) for dropout in others[1:])
     if not known or any(own_class(linear) is not nn.Linear for linear in linears):
         return f"{name} is no plain nn.Linear, and no LoRA around one"
-    return next(filter(None, (in_part(name, part) for part in linears + others)), "")
+    return next(filter(None, (in_part(name, each) for each in linears + others)), "")
 
 
-def in_layer(layer: Any) -> str:
+def in_layer(layer: nn.Module) -> str:
     """In a decoder layer's parts, or in the functions that they call."""
-    architecture: Any = inherited(layer, "DecoderLayer")
-    attention, mlp = layer.self_attn, layer.mlp
-    parts = [("self_attn", attention, "Attention"), ("mlp", mlp, "MLP")]
-    for name in "input_layernorm", "post_attention_layernorm":
-        parts.append((name, getattr(layer, name), "RMSNorm"))
-    for name in ("q_norm", "k_norm") if architecture.head_norms else ():
-        parts.append((name, getattr(attention, name, None), "RMSNorm"))
-    for name, part, role in parts:
-        if why := in_class(part, role) or in_part(name, part):
+    family = family_of(layer)
+    roles = {family.attention: "Attention", family.mlp: "MLP"}
+    for path, role in (roles | dict.fromkeys(family.norms + family.head_norms, "RMSNorm")).items():
+        module = part(layer, path)
+        if why := in_class(module, role) or in_part(path, module):
             return why
-    activation = type(mlp.act_fn)
-    if (activation.__module__, activation.__name__) not in SILU:
-        return f"its activation is {activation.__name__}, not SiLU"
-    linears = (linear for group in projections(layer) for linear in group)
+    kind = type(activation := part(layer, family.activation))
+    if (kind.__module__, kind.__name__) not in SILU:
+        return f"its activation is {kind.__name__}, not SiLU"
+    source = sys.modules[type(part(layer, family.attention)).__module__]
     return (
         around_every_linear()
-        or in_part("act_fn", mlp.act_fn)
+        or in_part(family.activation, activation)
         or patched_function(F, "silu")
-        or patched_function(sys.modules[type(attention).__module__], *ROTATION)
-        or next(filter(None, map(in_projection, PROJECTIONS, linears)), "")
+        or patched_function(source, *ROTATION)
+        or next(filter(None, (in_projection(p, part(layer, p)) for p in family.linears)), "")
     )
 
 

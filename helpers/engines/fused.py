@@ -164,3 +164,11 @@ class FusedBlock(Block):
 
     def scales(self) -> dict[str, DelayedScale]:
         return self.delayed.by_name()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "tops" in self._buffers:  # in the first release's pickles, the block holds its scales
+            self.delayed = delayed = DelayedScales(TENSORS, self.recipe)
+            delayed.scale, delayed.history = self.get_buffer("scale"), self.get_buffer("history")
+            delayed.limits = self.get_buffer("tops")
+            del self.scale, self.history, self.tops, self.dtypes

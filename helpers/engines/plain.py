@@ -83,5 +83,9 @@ class Block(nn.Module):
         """What must surround one forward pass through all the blocks of a model."""
         return nullcontext()
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """In the first release's pickles, a subclass's `in_bf16` is called `kept`."""
+        super().__setstate__({"in_bf16" if key == "kept" else key: state[key] for key in state})
+
 
 GELU = nn.GELU(approximate="tanh")  # the variant that GPT-2 and TE use

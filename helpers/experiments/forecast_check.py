@@ -1,7 +1,6 @@
-"""Benchmark other shapes than those that `forecast` was fitted to, and find its errors."""
+"""How far is `forecast` from the benchmark, on other shapes than those that it was fitted to?"""
 
 from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 
@@ -9,8 +8,6 @@ from helpers import recorded
 from helpers.assessment.forecasting import WAYS, forecast
 from helpers.benchmark.cases import BASELINE, LLAMA_SIZES, LlamaSize
 from helpers.benchmark.llama import config_of
-from helpers.benchmark.runner import run_jobs
-from helpers.benchmark.worker import Job
 
 SMOLLM = LlamaSize("SmolLM2 1.7B, checkpointing", 2048, 8192, 24, 32, 32, 4, 4096, 49152, True)
 QWEN = LlamaSize("Qwen2.5 7B, LoRA", 3584, 18944, 28, 28, 4, 2, 4096, 152064)
@@ -20,16 +17,6 @@ UNSEEN = [  # the largest is last, when no other process holds memory
     LlamaSize("Llama 3.2 3B", 3072, 8192, 28, 24, 8, batch=6, context=1024, tied=True),
 ]
 CASES = {BASELINE if way == "bf16" else way: way for way in WAYS}
-
-
-def measure() -> dict[str, Any]:
-    cases = [(size, case) for size in UNSEEN for case in size.cases if case in CASES]
-    jobs = [Job(size, case, 3, profile=True) for size, case in cases if case != "bf16-lean"]
-    kept, rows = ("size", "case", "status", "step_ms", "peak_mib", "profile_ms"), []
-    for row in run_jobs(jobs, together=len(jobs)):
-        rows.append({key: row.get(key) for key in kept})
-        print(*rows[-1].values(), flush=True)
-    return {"rows": rows}
 
 
 def errors(unseen: bool = True) -> pd.DataFrame:

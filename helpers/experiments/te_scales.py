@@ -80,19 +80,3 @@ def error(value: Tensor, reference: Tensor) -> float:
     if not (value.any().item() or reference.any().item()):
         return 0.0
     return float(f"{relative_error(value, reference):.4g}")
-
-
-def measure() -> dict[str, Any]:
-    import transformer_engine.pytorch as te
-
-    from helpers.engines.te import te_recipe
-
-    layer, recipe = te.Linear(WIDTH, WIDTH, bias=False), te_recipe(RECIPE)
-
-    def te_step(x: Tensor, grad: Tensor) -> Tensor:
-        with te.autocast(enabled=True, recipe=recipe):
-            output = layer(x)
-        output.backward(grad)
-        return output
-
-    return follow(layer, te_step)

@@ -70,6 +70,10 @@ class Recipe:
             if self.compiled and self.scaling != "current":
                 raise SettingError("compiled needs 'current', 'mx' or 'nvfp4' scaling. Drop it.")
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """In the first release's pickles, `compiled` is called `fast`."""
+        vars(self).update({"compiled" if key == "fast" else key: state[key] for key in state})
+
     @property
     def precision(self) -> str:
         """The precision that a low-precision recipe is trained under, and labelled with."""

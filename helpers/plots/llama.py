@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from helpers.benchmark.cases import LLAMA_CASES, LLAMA_SIZES
-from helpers.experiments.llama_convergence import gaps_to_baseline
-from helpers.plots import COLORS, benchmark, table
-from helpers.plots.training import intervals
+from helpers.plots import COLORS, NEUTRALS, benchmark, table
 from helpers.recorded import Result
+from helpers.recorded.gaps import fine_tuning_gaps
 
 SIZES = {
     "llama-1b": "1B\n16k tokens",
@@ -64,16 +63,21 @@ def losses(curves: Mapping[str, Sequence[float]], title: str) -> None:
     plt.show()
 
 
-def gaps(fine_tuning: Result, from_scratch: Result) -> None:
-    """Each case's gap in held-out loss: its seeds, their mean, and its 95% interval."""
-    frame = gaps_to_baseline(fine_tuning, from_scratch)
-    groups = frame.groupby("experiment", sort=False)
-    heights = [len(rows) + 0.4 for _, rows in groups]
-    figure, panels = plt.subplots(len(groups), sharex=True, figsize=(8, 6), height_ratios=heights)
-    for axes, (title, rows) in zip(panels, groups, strict=True):
-        labels = [f"keep_head={value!r}".replace("'", '"') for value in rows.keep_head]
-        intervals(axes, dict(zip(labels, rows.seeds, strict=True)))
-        axes.set_title(title)
-    axes.set_xlabel("held-out loss above the plain run's: the seeds, their mean, its 95% interval")
-    figure.suptitle(f"SmolLM2: emulated, {fine_tuning.label}\nSmall Llama: {from_scratch.label}")
+def gaps(*results: Result) -> None:
+    """Each fine-tune's gap in held-out loss as it was saved, beside torchao's."""
+    saved = fine_tuning_gaps(*results)["saved"]
+    _, axes = plt.subplots(figsize=(8, 3.4))
+    settings = list(saved.index.unique("setting"))
+    for name, marker, shift in ("fp8-fused", "o", -0.14), ("fp8-torchao", "s", 0.14):
+        own = saved.xs(name, level="case")
+        rows = [settings.index(setting) + shift for setting, _ in own.index]
+        color = COLORS["fp8"] if name == "fp8-fused" else NEUTRALS[4]
+        axes.plot(own, rows, marker, color=color, alpha=0.75, label=name)
+    axes.axvline(0, color=COLORS["bf16"], label="BF16")
+    axes.set_yticks(range(len(settings)), settings)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=1))
+    axes.set_xlabel("the saved model's held-out loss above BF16's, one point for each seed")
+    axes.set_title(f"A fine-tune in FP8 ends close to BF16\nSmolLM2, {results[0].label}")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     plt.show()

@@ -44,9 +44,9 @@ def load(name: str) -> Result:
     try:
         data = json.loads(path_of(name).read_text(encoding="utf-8"))
     except FileNotFoundError:
-        command = "bench" if name == "benchmark" else f"record {name}"
+        command = "helpers bench" if name == "benchmark" else f"benchmarks record {name}"
         raise UnavailableError(
-            f"Nothing is recorded as {name!r}. On an FP8 GPU, run: python -m helpers {command}"
+            f"Nothing is recorded as {name!r}. On an FP8 GPU, run: python -m {command}"
         ) from None
     return Result(data, data.pop("environment"), "recorded")
 

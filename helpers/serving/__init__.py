@@ -1,1 +1,5 @@
-"""Inference: precisions tried on a pretrained model, FP8 checkpoints, their quality and cost."""
+"""Serving in low precision, emulated: what it does to a model's answers, and what it costs."""
+
+from helpers.lazy import lookup
+
+__getattr__ = lookup(__name__)  # `helpers.serving.costs` needs no import of its own

@@ -17,18 +17,15 @@ from helpers.errors import SettingError, at_least, one_of
 from helpers.serving.precisions import Plan, row_bytes
 from helpers.serving.shapes import Shape
 
-WIDTH, LAYERS, KV_HEADS, HEAD, HIDDEN, VOCABULARY = 8192, 80, 8, 128, 28672, 128256
-# A block's matrices as (inputs, outputs): query, key and value; projection; the gated MLP's two.
-MATRICES = [
-    (WIDTH, WIDTH + 2 * KV_HEADS * HEAD),
-    (WIDTH, WIDTH),
-    (WIDTH, 2 * HIDDEN),
-    (HIDDEN, WIDTH),
-]
-LINEAR_WEIGHTS = LAYERS * sum(inputs * outputs for inputs, outputs in MATRICES)
-TABLE_BYTES = 2 * VOCABULARY * WIDTH  # the embedding in BF16, and the output head again
 LLAMA_70B = Shape(
-    WIDTH, LAYERS, 64, KV_HEADS, HEAD, VOCABULARY, tuple((*sizes, LAYERS) for sizes in MATRICES)
+    width=8192,
+    layers=80,
+    heads=64,
+    kv_heads=8,
+    head=128,
+    vocabulary=128256,
+    # Q, K and V; attention's output; gate and up; down.
+    matrices=((8192, 10240, 80), (8192, 8192, 80), (8192, 2 * 28672, 80), (28672, 8192, 80)),
 )
 GPU_COUNTS = (1, 2, 4, 8)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from helpers.conversion.linears import matrix
 from helpers.errors import SettingError, one_of
+from helpers.families import FAMILIES
 from helpers.numerics.formats import FORMATS
 from helpers.numerics.scaling import FP32, amax, quantize_dequantize, scale_for
 from helpers.numerics.schemes import fake_quantize
@@ -100,11 +101,16 @@ def applied(lm: Pretrained | nn.Module, plan: Plan) -> Iterator[None]:
             if name.endswith("qkv"):
                 hook = partial(round_keys_and_values, plan.kv, model.config.n_head)
                 undo.enter_context(layer.register_forward_hook(hook))
-            elif name.endswith("k_proj"):
-                attention = model.get_submodule(name.removesuffix(".k_proj"))
-                swap = partial(round_into_cache, plan.kv)
-                undo.enter_context(attention.register_forward_pre_hook(swap, with_kwargs=True))
+        for attention in attentions(model):
+            swap = partial(round_into_cache, plan.kv)
+            undo.enter_context(attention.register_forward_pre_hook(swap, with_kwargs=True))
         yield
+
+
+def attentions(model: Any) -> list[Any]:
+    """A Llama's attention modules. GPT-2 is of no family, and gives none."""
+    family = FAMILIES.get(model.config.model_type)
+    return [m for name, m in model.named_modules() if family and name.endswith(family.attention)]
 
 
 def model_of(lm: Pretrained | nn.Module) -> Any:
@@ -153,8 +159,8 @@ def weight_bytes(lm: Pretrained | nn.Module, plan: Plan) -> float:
 
 def kv_bytes(lm: Pretrained | nn.Module, plan: Plan) -> float:
     """What each token adds to the cache: a key and a value for every KV head of every block."""
-    layers, config = linears(model_of(lm)), model_of(lm).config
+    linears(model := model_of(lm))  # refuses a model that plans do not know
+    config, found = model.config, attentions(model)
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    widths = [len(matrix(layer)) for name, layer in layers.items() if name.endswith("k_proj")]
-    head_size = (widths[0] if widths else config.hidden_size) // heads
+    head_size = found[0].head_dim if found else config.hidden_size // heads
     return 2 * config.num_hidden_layers * heads * row_bytes(head_size, plan.kv)

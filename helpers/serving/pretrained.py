@@ -1,11 +1,6 @@
 """A pretrained language model and real text to run it on: GPT-2, its stand-in, or your Llama."""
 
-import copy
-import logging
-import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.conversion.architectures import ARCHITECTURES
 from helpers.conversion.mixins import Fp8Module
 from helpers.data.batches import Data
 from helpers.data.corpus import course_text, offline
-from helpers.errors import SettingError, UnavailableError, at_least
+from helpers.errors import SettingError, at_least
+from helpers.families import FAMILIES
+from helpers.hub import cached_folder, fetch, quiet_transformers
 from helpers.model.gpt import GPT
 from helpers.randomness import private_random_state
 from helpers.sizes import VOCABULARY, get_size
@@ -98,7 +94,7 @@ def linears(model: Any) -> dict[str, nn.Module]:
     `Conv1D`, whose weight is [inputs, outputs]: `nn.Linear`'s transpose.
     """
     kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if kind not in (known := ("gpt2", *ARCHITECTURES)):
+    if kind not in (known := ("gpt2", *FAMILIES)):
         raise SettingError(
             f"Plans know where {', '.join(known)} keep their cache, and not where {kind} does. "
             "Try helpers.export and helpers.compare on it."
@@ -109,7 +105,8 @@ def linears(model: Any) -> dict[str, nn.Module]:
             "conversion with helpers.convert(model, 'fp32')."
         )
     if kind != "gpt2":
-        return {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
+        paths = FAMILIES[kind].linears
+        return {name: layer for name, layer in model.named_modules() if name.endswith(paths)}
     return {
         f"blocks.{index}.{ours}": block.get_submodule(theirs)
         for index, block in enumerate(model.transformer.h)
@@ -138,24 +135,9 @@ def load(data: Data | None = None) -> Pretrained:
     return found or stand_in(data)
 
 
-def fetch(name: str, download: Callable[[], Any], instead: str) -> Any:
-    """What `download` returns. Or None, after saying why, and what is used instead."""
-    why = "FP8_COURSE_PROFILE is quick"
-    if os.environ.get("FP8_COURSE_PROFILE") != "quick":
-        try:
-            return download()
-        except UnavailableError:
-            raise
-        except Exception as error:  # the hub, its HTTP client and a torn file each have their own
-            why = f"the download failed with {type(error).__name__}; check the network and the disk"
-            why = "it is not cached, and FP8_COURSE_OFFLINE is set" if offline() else why
-    print(f"{name} was not loaded ({why}).\n{instead}")
-    return None
-
-
 def gpt2(data: Data) -> Pretrained:
     with quiet_transformers() as transformers:
-        source = cached_folder() if offline() else REPOSITORY
+        source = cached_folder(REPOSITORY) if offline() else REPOSITORY
         model, tokenizer = (
             kind.from_pretrained(source)
             for kind in (transformers.GPT2LMHeadModel, transformers.AutoTokenizer)
@@ -163,16 +145,6 @@ def gpt2(data: Data) -> Pretrained:
     if len(tokenizer) != model.config.vocab_size:  # missing files give an empty one, not an error
         raise OSError("The tokenizer is incomplete.")
     return replace(wrap(model.float(), tokenizer, "GPT-2", data), is_gpt2=True)
-
-
-def cached_folder(repository: str | None = None) -> str:
-    """Loading by name would go online for the client's own metadata, even with local_files_only."""
-    from huggingface_hub import try_to_load_from_cache
-
-    weights = try_to_load_from_cache(repository or REPOSITORY, "model.safetensors")
-    if not isinstance(weights, str):
-        raise FileNotFoundError(repository or REPOSITORY)
-    return os.path.dirname(weights)
 
 
 def stand_in(data: Data) -> Pretrained:
@@ -211,37 +183,3 @@ def as_gpt2(gpt: GPT) -> Any:
         for name, place in LINEARS.items():
             block.get_submodule(place).weight.data.copy_(getattr(source, name).weight.detach().T)
     return model.eval()
-
-
-def on_meta(config: Any, **settings: Any) -> Any:
-    """The causal language model that `config` describes, with shapes and no values."""
-    with quiet_transformers() as transformers, torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False, **settings
-        )
-    model.tie_weights()  # transformers 5.0 leaves this out on the meta device
-    return model
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    """The transformers package, without its progress bars, advice and warnings for a while."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            try:
-                import transformers
-            except ImportError as error:
-                raise UnavailableError(
-                    f"Pretrained models need transformers ({error}). Run: pip install transformers"
-                ) from None
-            bars = transformers.logging.is_progress_bar_enabled()
-            transformers.logging.disable_progress_bar()
-            try:
-                yield transformers
-            finally:
-                if bars:
-                    transformers.logging.enable_progress_bar()
-    finally:
-        logging.disable(disabled)

@@ -11,7 +11,7 @@ import torch
 from helpers.conversion.converter import convert
 from helpers.data.corpus import offline
 from helpers.errors import SettingError
-from helpers.serving.pretrained import on_meta, quiet_transformers
+from helpers.hub import on_meta, quiet_transformers
 
 ATTENTIONS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
@@ -34,6 +34,11 @@ class Shape:
     @property
     def block_weights(self) -> int:
         return sum(inputs * outputs * count for inputs, outputs, count in self.matrices)
+
+    @property
+    def mlp(self) -> int:
+        """The MLP's width, which is the widest input of any linear layer."""
+        return max(inputs for inputs, _, _ in self.matrices)
 
     @property
     def table_weights(self) -> int:

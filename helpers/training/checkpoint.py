@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -17,7 +18,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from helpers._compat import stored
 from helpers.errors import CheckpointError, at_least
 from helpers.numerics.recipes import Recipe
 from helpers.sizes import Size
@@ -25,6 +25,11 @@ from helpers.sizes import Size
 FILE = "checkpoint.safetensors"
 FORMAT, VERSION = "fp8-course", 1
 STATE = {"step", "val_losses", "trained_with", "peak_mib", "loss_scaler"}
+STORED_NAMES = {"compiled": "fast"}  # a setting's name in the code, and in the file
+
+
+def stored(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {STORED_NAMES.get(name, name): value for name, value in pairs}
 
 
 @dataclass(frozen=True)

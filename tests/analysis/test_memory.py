@@ -33,7 +33,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(case, gib):
 
 
 def test_the_recorded_trials_are_of_todays_predictions():
-    from helpers.experiments.capacity import SHAPES
+    from benchmarks.experiments.capacity import SHAPES
 
     rows = recorded.load("capacity")["rows"]
     assert len(rows) == 16

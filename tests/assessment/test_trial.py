@@ -13,6 +13,7 @@ from llama_checks import HEADS, SHAPE, small, tokens, with_lora
 from torch import nn
 
 import helpers
+from benchmarks.experiments.conversion import predict
 from helpers import recorded
 from helpers.assessment import options
 from helpers.assessment.layer_errors import Call
@@ -21,7 +22,6 @@ from helpers.assessment.options import blocks_of, estimated
 from helpers.assessment.step_cost import Workload
 from helpers.conversion.decoder import ChunkedLoss, FusedLayer
 from helpers.errors import DivergedError, SettingError
-from helpers.experiments.conversion import predict
 
 BATCHES = list(tokens(shape=(6, 2, 17)))
 PAIRS = [(x, x.flip(1)) for x in torch.randn(6, 8, 32, generator=torch.Generator().manual_seed(0))]

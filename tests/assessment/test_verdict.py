@@ -9,12 +9,12 @@ from conversion_checks import language_model, mlp, through_fp8
 from torch import nn
 
 import helpers
+from benchmarks.experiments.conversion import predict
 from helpers import Recipe, recorded
 from helpers.assessment.layer_errors import Call
 from helpers.assessment.step_cost import AMAX_PASS, Cost, Workload, estimate, trace
 from helpers.assessment.verdict import WORTHWHILE
 from helpers.errors import DivergedError, SettingError
-from helpers.experiments.conversion import predict
 
 QUICK = {"steps": 3, "seeds": 2}
 

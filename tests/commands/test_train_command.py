@@ -7,7 +7,8 @@ import pytest
 from engine_checks import TASK
 
 import helpers
-from helpers.__main__ import main, with_flags
+from helpers.__main__ import main
+from helpers.commands import with_flags
 
 
 @pytest.fixture

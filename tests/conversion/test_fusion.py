@@ -24,9 +24,9 @@ from torch import nn
 import helpers
 from helpers.analysis.measure import relative_error
 from helpers.engines.fp8_tensors import Forms, RowScales
-from helpers.engines.llama import emulated_ops, lora
-from helpers.engines.llama.loss import Head, HeadLoss
 from helpers.errors import CourseError, SettingError
+from helpers.llama import emulated_ops, lora
+from helpers.llama.loss import Head, HeadLoss
 
 
 class TestFused(FusedChecks):

@@ -7,9 +7,9 @@ from llama_checks import fused, small, tokens, with_lora
 from update_checks import GRIDS, UpdateChecks, share_seen
 
 import helpers
-from helpers.engines.llama import emulated_ops
-from helpers.engines.llama.projection import Projection
 from helpers.errors import SettingError
+from helpers.llama import emulated_ops
+from helpers.llama.projection import Projection
 from helpers.numerics.recipes import RECIPES
 
 

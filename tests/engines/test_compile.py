@@ -27,7 +27,7 @@ def run_the_gpt_block():
 
 def run_the_llama_operations():
     """At the widths of Llama 3.2 1B, with every form of each result."""
-    from helpers.engines.llama import gpu_ops as ops
+    from helpers.llama import gpu_ops as ops
 
     x, hidden, gate_up = (torch.zeros(16, n, dtype=torch.bfloat16) for n in (2048, 8192, 16384))
     forms, table = Forms(True, True, True), torch.zeros(1, 16, 64)

@@ -11,8 +11,8 @@ import torch
 from launches import noting_launches
 
 import helpers
+from benchmarks.experiments import casts
 from helpers import recorded
-from helpers.experiments import casts
 
 pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
 NOTEBOOK = Path(__file__).parents[2] / "notebooks/07_memory_and_speed.ipynb"

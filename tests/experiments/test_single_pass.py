@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import helpers
+from benchmarks.experiments import single_pass
+from benchmarks.experiments.single_pass import OnePass
 from helpers import recorded
 from helpers.errors import SettingError
-from helpers.experiments import single_pass
-from helpers.experiments.single_pass import OnePass
 
 
 @given(st.integers(200, 2000), st.integers(1, 9), st.integers(1, 9), st.integers(0, 99))

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.experiments import fusion
 from helpers.engines import plain
-from helpers.experiments import fusion
 from helpers.numerics.recipes import get_recipe
 from helpers.plots.fusion import saved_mib
 from helpers.sizes import Size

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers.experiments import kernels
+from benchmarks.experiments import kernels
 from helpers.hardware import machine as hardware
 from helpers.hardware import te_probe
 from helpers.hardware.choice import choose

@@ -15,7 +15,7 @@ from llama_checks import (
 
 from helpers.analysis.measure import kernels, relative_error
 from helpers.engines.fp8_tensors import Forms, Fp8, RowScales
-from helpers.engines.llama import emulated_ops as twin
+from helpers.llama import emulated_ops as twin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.fused]
 ALL = Forms(True, True, True)
@@ -23,7 +23,7 @@ ALL = Forms(True, True, True)
 
 @pytest.fixture
 def ops():
-    from helpers.engines.llama import gpu_ops
+    from helpers.llama import gpu_ops
 
     torch.manual_seed(0)
     return gpu_ops

@@ -9,11 +9,11 @@ import torch
 from engine_checks import SIZE, TASK
 
 import helpers
+from benchmarks.experiments import fp4
 from helpers import Recipe, fake_quantize
 from helpers.analysis.measure import relative_error
 from helpers.engines.emulated import EmulatedLinear
 from helpers.errors import SettingError
-from helpers.experiments import fp4
 from helpers.numerics import compiled
 from helpers.numerics.microscaling import hadamard_matrix
 from helpers.numerics.recipes import RECIPES

@@ -1,18 +1,17 @@
-import copy
 import itertools
 
+import numpy as np
 import pytest
 
 import helpers
-from helpers import experiments, recorded
-from helpers.__main__ import main
+from benchmarks import record, report
+from benchmarks.experiments import convergence, fine_tuning, single_pass
+from helpers import recorded
 from helpers.benchmark.cases import BASELINE, BROKEN, CASES, LLAMA_SIZES
 from helpers.benchmark.gradients import MOST_ERROR
-from helpers.commands import report
 from helpers.errors import CourseError
-from helpers.experiments import convergence, fine_tuning, single_pass
-from helpers.experiments.llama_convergence import gaps_to_baseline
-from helpers.serving import smollm
+from helpers.hub import smollm
+from helpers.recorded.gaps import SCORES, fine_tuning_gaps, from_scratch_gaps
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def trial(tmp_path, monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("name", [*experiments.names(), "benchmark"])
+@pytest.mark.parametrize("name", [*record.names(), "benchmark"])
 def test_every_result_that_the_notebooks_show_is_from_an_h100(name):
     assert recorded.load(name).label.startswith("recorded on NVIDIA H100")
 
@@ -78,7 +77,7 @@ def test_a_saved_result_comes_back_with_its_source(trial):
 
 
 def test_a_missing_result_names_its_command(trial):
-    with pytest.raises(CourseError, match="python -m helpers record fusion"):
+    with pytest.raises(CourseError, match="python -m benchmarks record fusion"):
         recorded.load("fusion")
 
 
@@ -86,13 +85,13 @@ def test_cases_measured_again_replace_only_their_own_rows(trial):
     def measure(cases, steps=5):
         return {"steps": steps, "rows": [{"case": case, "loss": 9} for case in cases]}
 
-    rows = experiments.measure_again("trial", measure, ["b"])["rows"]
+    rows = record.measure_again("trial", measure, ["b"])["rows"]
     assert rows == [trial[0], {"case": "b", "loss": 9}]
-    assert experiments.measure_again("new", measure, ["b"]) == measure(["b"])
+    assert record.measure_again("new", measure, ["b"]) == measure(["b"])
     with pytest.raises(CourseError, match="other settings"):
-        experiments.measure_again("trial", lambda cases: measure(cases, steps=6), ["b"])
+        record.measure_again("trial", lambda cases: measure(cases, steps=6), ["b"])
     with pytest.raises(CourseError, match="recorded whole"):
-        experiments.measure_again("trial", lambda: {}, ["b"])
+        record.measure_again("trial", lambda: {}, ["b"])
 
 
 def test_paired_runs_give_rows_like_the_recorded_ones(monkeypatch):
@@ -107,32 +106,28 @@ def test_paired_runs_give_rows_like_the_recorded_ones(monkeypatch):
         assert row.keys() == stored["rows"][0].keys() and row["val_steps"] == [2, 4]
 
 
-def test_gaps_pair_each_run_with_the_plain_run_of_its_seed():
-    def result(prefixes, plain):
-        losses = {plain: [2.0, 4.0, 8.0], "fp8-fused": [2.02, 4.08, 8.24]}
-        rows = [
-            {"case": prefix + case, "seed": seed, "loss": loss, "undone": losses[plain][seed]}
-            for prefix in prefixes
-            for case in losses
-            for seed, loss in reversed(list(enumerate(losses[case])))
-        ]
-        return recorded.live({"rows": rows})
-
-    gaps = gaps_to_baseline(result(["full ", "lora "], "fp32"), result([""], "bf16"))
-    assert list(gaps.gap) == pytest.approx([0, 0.02, 0.02, 0.02])
-    assert gaps.margin[1] == pytest.approx(4.303 * 0.01 / 3**0.5, rel=1e-3)
+def test_gaps_pair_each_run_with_the_bf16_run_of_its_seed():
+    losses = {"bf16": [2.0, 4.0, 8.0], "fp8-fused": [2.02, 4.08, 8.24]}
+    rows = [
+        {"setting": "a", "case": case, "seed": seed} | dict.fromkeys(["loss", *SCORES], loss)
+        for case in losses
+        for seed, loss in reversed(list(enumerate(losses[case])))
+    ]
+    result = recorded.live({"rows": rows, "start": {"saved": 10.0}})
+    assert list(from_scratch_gaps(result)["fp8-fused"]) == pytest.approx([0.01, 0.02, 0.03])
+    gaps = fine_tuning_gaps(result).xs("fp8-fused", level="case").sort_index()
+    assert list(gaps.exported) == pytest.approx([0.01, 0.02, 0.03])
+    assert list(gaps.kept) == pytest.approx([7.98 / 8, 5.92 / 6, 1.76 / 2])
 
 
-def test_the_emulated_experiment_runs_without_a_gpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_fine_tune_gives_a_row_like_the_recorded_ones(lora, monkeypatch):
     monkeypatch.setenv("FP8_COURSE_PROFILE", "quick")
-    stand_in = smollm.load()[:2]
-    monkeypatch.setattr(smollm, "download", lambda: copy.deepcopy(stand_in))
-    monkeypatch.setattr(fine_tuning, "shakespeare", lambda: helpers.reversal_task(400))
-    monkeypatch.setattr(fine_tuning, "STEPS", 2)
-    stored = recorded.load("fine_tuning")
-    monkeypatch.setenv("FP8_COURSE_RECORDED", str(tmp_path))
-    assert main(["record", "fine_tuning", "--cases", "lora fp8-fused"]) == 0
-    result = recorded.load("fine_tuning")
-    assert result.data.keys() == stored.data.keys()
-    assert [row.keys() for row in result["rows"]] == [stored["rows"][0].keys()] * 3
-    assert all(result["start"] > row["loss"] != row["undone"] for row in result["rows"])
+    monkeypatch.setattr(fine_tuning, "HELD_OUT", 4)
+    monkeypatch.setattr(fine_tuning, "BATCH", 1)
+    folder, ids = smollm.locate()[0], np.tile(np.arange(3, 19), (16, 1))
+    setting = fine_tuning.Setting(12, 3e-3, lora=lora)
+    row = fine_tuning.fine_tune(folder, ids, "a test", setting, "fp8-fused", seed=0)
+    assert row.keys() == recorded.load("fine_tuning")["rows"][0].keys()
+    assert all(row[score] == pytest.approx(row["saved"], rel=0.02) for score in SCORES)
+    assert row["saved"] < 5.5  # an untrained model's loss is ln 384, or 5.95

@@ -9,10 +9,10 @@ import torch
 
 from helpers.errors import SettingError
 from helpers.experiments import roofline
+from helpers.hub import quiet_transformers
 from helpers.serving import costs
 from helpers.serving.costs import GPU_COUNTS, GPUS, Assumptions, best, step_seconds, users_that_fit
 from helpers.serving.precisions import Plan
-from helpers.serving.pretrained import quiet_transformers
 
 IDEAL = Assumptions(1000, 200, 20, 1, 1, 1, 1, 0)
 FP8, INT8, FP4 = (Plan(s, s, s) for s in ("fp8-tensor", "int8-row", "nvfp4"))

@@ -17,7 +17,7 @@ from helpers.engines.fp8_tensors import (
     constant,
 )
 from helpers.engines.launch import launch
-from helpers.engines.llama import kernels
+from helpers.llama import kernels
 from helpers.numerics.scaling import dither_shift
 
 __all__ = ["matmul", "norm_backward"]  # the GPT's own

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from helpers.experiments.convergence import shakespeare
-from helpers.experiments.fine_tuning import CASES, Setting, paired_runs
+from benchmarks.experiments.convergence import shakespeare
+from benchmarks.experiments.fine_tuning import CASES, Setting, paired_runs
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = {"60 steps at 2e-5": Setting(60, 2e-5)}  # the text is too short for many more

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from helpers.data.corpus import offline
-from helpers.serving.pretrained import cached_folder, fetch, quiet_transformers
+from helpers.hub import cached_folder, fetch, quiet_transformers
 
 NAME = "SmolLM2-135M-Instruct"
 REPOSITORY = f"HuggingFaceTB/{NAME}"
@@ -40,14 +40,6 @@ def download(repository: str = REPOSITORY) -> str:
         return cached_folder(repository)
     with quiet_transformers():
         return snapshot_download(repository, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-
-
-def load() -> tuple[Any, Any, str]:
-    """The model that `locate` finds, widened to FP32, with its tokenizer and its name."""
-    folder, name = locate()
-    with quiet_transformers() as transformers:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(folder), name
 
 
 def sequences(tokenizer: Any, text: Tensor, length: int) -> Tensor:

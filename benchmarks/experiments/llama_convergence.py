@@ -12,18 +12,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from helpers.analysis.validation import half_interval
-from helpers.benchmark.cases import HEADS, LLAMA_CASES, LlamaSize
+from benchmarks.experiments.fine_tuning import held_out_loss, shuffled_rows, torch_source, train_on
+from benchmarks.experiments.single_pass import SEEDS
+from helpers.benchmark.cases import LlamaSize
 from helpers.benchmark.llama import random_llama
 from helpers.conversion.converter import convert
 from helpers.errors import one_of
-from helpers.experiments.fine_tuning import held_out_loss, shuffled_rows, torch_source, train_on
-from helpers.experiments.single_pass import SEEDS
-from helpers.recorded import Result
 from helpers.training.optimizers import learning_rate
 
 SIZE = LlamaSize("small Llama", 512, 1536, 6, 8, 4, 24, 512, vocabulary=8192, tied=True)
@@ -65,25 +62,3 @@ def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
     with ProcessPoolExecutor(6, multiprocessing.get_context("spawn")) as pool:
         rows = list(pool.map(partial(train_one, ids), *zip(*runs, strict=True)))
     return {"size": asdict(SIZE), "steps": STEPS, "sequences": len(ids), "rows": rows}
-
-
-def gaps_to_baseline(fine_tuning: Result, from_scratch: Result) -> pd.DataFrame:
-    """By how much each FP8 run's held-out loss exceeds that of the plain run with its seed."""
-    rows = []
-    for title, result, start, plain, score in [
-        ("SmolLM2, full fine-tune, scored without FP8", fine_tuning, "full ", "fp32", "undone"),
-        ("SmolLM2, full fine-tune, scored in FP8", fine_tuning, "full ", "fp32", "loss"),
-        ("SmolLM2, LoRA on stored weights, scored in FP8", fine_tuning, "lora ", "fp32", "loss"),
-        ("A small Llama from scratch, scored in FP8", from_scratch, "", "bf16", "loss"),
-    ]:
-        losses = pd.DataFrame(result["rows"]).pivot(index="seed", columns="case", values=score)
-        for case in "fp8-fused-bf16-head", "fp8-fused", "fp8-fused-fp8-head":
-            if start + case in losses:
-                gaps = list(losses[start + case] / losses[start + plain] - 1)
-                row: dict[str, Any] = {
-                    "experiment": title,
-                    "keep_head": HEADS[LLAMA_CASES[case].head],
-                }
-                row |= {"plain": losses[start + plain].mean(), "seeds": gaps}
-                rows.append(row | {"gap": sum(gaps) / len(gaps), "margin": half_interval(gaps)})
-    return pd.DataFrame(rows)

@@ -20,11 +20,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from helpers.engines.derivatives import refuse_second_derivative
 from helpers.engines.fp8_tensors import Fp8, Norm, Operand
-from helpers.engines.llama.projection import Projection
+from helpers.families import family_of, part, projections
+from helpers.llama.projection import Projection
 
 Grads = tuple[Tensor | None, ...]
 
@@ -129,22 +130,22 @@ class NormMLP(torch.autograd.Function):
 
 
 def fused_layer(
-    layer: Any, ops: Any, head_norms: bool, x: Tensor, rotary: Any, mask: Any, options: Any
+    layer: nn.Module, ops: Any, x: Tensor, rotary: tuple[Tensor, Tensor], mask: Any, options: Any
 ) -> Tensor:
     """What transformers' `layer` computes for x [batch, time, width], from its own parameters."""
-    attention, mlp, (batch, time, width) = layer.self_attn, layer.mlp, x.shape
-    norm1, norm2 = layer.input_layernorm, layer.post_attention_layernorm
-    qkv = Projection(ops, attention.q_proj, attention.k_proj, attention.v_proj)
-    output = Projection(ops, attention.o_proj)
-    gate_up, down = Projection(ops, mlp.gate_proj, mlp.up_proj), Projection(ops, mlp.down_proj)
+    family, (batch, time, width) = family_of(layer), x.shape
+    attention, norm1, norm2 = (part(layer, path) for path in (family.attention, *family.norms))
+    qkv, output, gate_up, down = (Projection(ops, *group) for group in projections(layer))
+    if family.window:
+        options["sliding_window"] = part(attention, family.window)
 
     x = x.reshape(-1, width).contiguous()
     x, joined = NormQKV.apply(qkv, norm1.variance_epsilon, x, norm1.weight, *qkv.parameters)
     joined = joined.view(batch, time, -1, attention.head_dim)
     heads = [height // attention.head_dim for height in qkv.heights]
-    if head_norms:
-        joined = normalize_heads(attention, *joined.split(heads, dim=2))
-    q, k, v = (part.transpose(1, 2) for part in Rotate.apply(ops, heads, joined, *rotary))
+    if head_norms := [part(layer, path) for path in family.head_norms]:
+        joined = normalize_heads(head_norms, *joined.split(heads, dim=2))
+    q, k, v = (each.transpose(1, 2) for each in Rotate.apply(ops, heads, joined, *rotary))
     attended = attend(attention, q, k, v, mask, options).reshape(batch * time, -1)
     x = AddProjection.apply(output, x, attended.to(x.dtype).contiguous(), *output.parameters)
     parameters = norm2.weight, *gate_up.parameters, *down.parameters
@@ -152,12 +153,12 @@ def fused_layer(
     return torch.ops.aten._unsafe_view(x, (batch, time, width))  # FSDP cannot hook a true view
 
 
-def normalize_heads(attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def normalize_heads(norms: list[Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Qwen3 has an RMSNorm over each head of Q and of K."""
     with torch.autocast(q.device.type, enabled=False):
         q, k = (
             F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon)
-            for x, norm in [(q, attention.q_norm), (k, attention.k_norm)]
+            for x, norm in zip((q, k), norms, strict=True)
         )
     return torch.cat([q, k, v], dim=2)
 

@@ -7,34 +7,32 @@ loss is then measured as it was trained, as it was saved, and as it was exported
 import gc
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
+from benchmarks.experiments.convergence import SEEDS
 from helpers.benchmark.llama import need, with_lora
 from helpers.conversion.converter import convert
 from helpers.errors import SettingError, one_of
-from helpers.experiments.convergence import SEEDS
-from helpers.recorded import Result
-from helpers.serving import smollm
-from helpers.serving.exporting import export
-from helpers.serving.pretrained import quiet_transformers
+from helpers.hub import quiet_transformers, smollm
+from helpers.shipping.exporting import export
 
 BATCH, CONTEXT, HELD_OUT, WARM_UP, RANK = 8, 512, 128, 10, 16  # the third in sequences
-SCORES = "trained", "saved", "saved_bf16", "exported"
 
 
 class Setting(NamedTuple):
     steps: int
     lr: float
-    cases: tuple[str, ...] = ("bf16", "fp8-torchao", "fp8-fused")
+    cases: tuple[str, ...] = ("bf16", "fp8-torchao", "fp8-fused-bf16-head", "fp8-fused")
     lora: bool = False
 
 
@@ -51,6 +49,10 @@ def with_torchao(model: Any) -> None:
     compiled(model)
 
 
+def fused(model: Any, keep_head: bool | str) -> None:
+    convert(model, fuse=True, keep_head=keep_head, store_frozen=hasattr(model, "peft_config"))
+
+
 # Each changes the model in place. All but the first then run under BF16 autocast.
 CASES: dict[str, Callable[[Any], object]] = {
     "fp32": lambda model: model.float(),
@@ -58,15 +60,16 @@ CASES: dict[str, Callable[[Any], object]] = {
     "bf16-no-masters": lambda model: None,
     "fp8-torchao": with_torchao,
     "fp8-linears": convert,
-    "fp8-fused": lambda m: convert(m, fuse=True, store_frozen=hasattr(m, "peft_config")),
-    "fp8-fused-logits": partial(convert, fuse=True, keep_head="logits"),
+    "fp8-fused-bf16-head": partial(fused, keep_head=True),
+    "fp8-fused": partial(fused, keep_head="logits"),
 }
 SETTINGS = {
-    "1,000 steps at 2e-5": Setting(1000, 2e-5),
     "100 steps at 5e-6": Setting(100, 5e-6),
     "100 steps at 2e-5": Setting(100, 2e-5, tuple(CASES)),
     "100 steps at 1e-4": Setting(100, 1e-4),
-    "LoRA, 100 steps at 2e-4": Setting(100, 2e-4, ("bf16", "fp8-fused"), lora=True),
+    "LoRA, 100 steps at 2e-4": Setting(
+        100, 2e-4, ("bf16", "fp8-fused-bf16-head", "fp8-fused"), lora=True
+    ),
 }
 
 
@@ -162,6 +165,17 @@ def fine_tune(
     return row
 
 
+def when_there_is_room(*run: Any) -> dict[str, Any]:
+    """Runs differ in size. One that finds the GPU too full starts again, up to five times."""
+    for _ in range(5):
+        with suppress(torch.OutOfMemoryError):
+            return fine_tune(*run)
+        gc.collect()
+        torch.cuda.empty_cache()
+        time.sleep(10)
+    return fine_tune(*run)
+
+
 def paired_runs(
     repository: str, texts: list[str], settings: dict[str, Setting], cases: Iterable[str], jobs: int
 ) -> dict[str, Any]:
@@ -178,24 +192,21 @@ def paired_runs(
         if case in chosen
     ]
     # The slowest start first. Going seed by seed keeps the largest from running together.
-    runs.sort(key=lambda run: (-run[1].steps, run[3], run[2] != "fp8-linears"))
+    runs.sort(key=lambda run: (run[2] != "fp8-linears", run[3]))
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        rows = pool.map(partial(fine_tune, folder, text.int().numpy()), *zip(*runs, strict=True))
+        run = partial(when_there_is_room, folder, text.int().numpy())
+        rows = pool.map(run, *zip(*runs, strict=True))
         held_out = text[:HELD_OUT].to("cuda" if torch.cuda.is_available() else "cpu")
         start = scores_of(load(folder, held_out.device), held_out)
         sizes = {"tokens": BATCH * CONTEXT, "held_out_tokens": held_out.numel()}
-        return {"model": repository, **sizes, "start": start, "rows": list(rows)}
+        ordered = sorted(rows, key=lambda row: list(settings).index(row["setting"]))
+        return {"model": repository, **sizes, "start": start, "rows": ordered}
 
 
-def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
-    runs = paired_runs(smollm.REPOSITORY, torch_source(), SETTINGS, cases, jobs=11)
+def on_torch_source(settings: dict[str, Setting], cases: Iterable[str]) -> dict[str, Any]:
+    runs = paired_runs(smollm.REPOSITORY, torch_source(), settings, cases, jobs=10)
     return {"text": f"the Python source of torch {torch.__version__}", **runs}
 
 
-def gaps_to_bf16(result: Result) -> pd.DataFrame:
-    """For each run and score, the share by which its loss exceeds that of its pair in BF16."""
-    losses = pd.DataFrame(result["rows"]).set_index(["setting", "seed", "case"])[list(SCORES)]
-    plain = losses.xs("bf16", level="case").reindex(losses.index.droplevel("case"))
-    gaps = losses / plain.to_numpy() - 1
-    start = result["start"]["saved"]
-    return gaps.assign(kept=(start - losses["saved"]) / (start - plain["saved"].to_numpy()))
+def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
+    return on_torch_source(SETTINGS, cases)

@@ -1,4 +1,4 @@
-"""`python -m helpers report`: write the recorded results into the README and the docs.
+"""`python -m benchmarks report`: write the recorded results into the README and the docs.
 
 A table stands between `<!-- recorded: NAME -->` and `<!-- end -->`. A test fails if one is stale.
 """
@@ -12,17 +12,20 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from benchmarks.experiments.fine_tuning import CASES as FINE_TUNING
+from benchmarks.experiments.single_pass import gaps
+from benchmarks.experiments.te_split import COMPARED
 from helpers import recorded
+from helpers.analysis.validation import half_interval
 from helpers.benchmark.cases import BASELINE, CASES, GPT_SIZES, LLAMA_CASES, LLAMA_SIZES, WRONG
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
-from helpers.experiments.llama_convergence import gaps_to_baseline
-from helpers.experiments.single_pass import gaps
-from helpers.experiments.te_split import COMPARED
+from helpers.recorded.gaps import fine_tuning_gaps, from_scratch_gaps
 
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
 SIZES = GPT_SIZES
+FINE_TUNES = "fine_tuning", "fine_tuning_long"
 PICTURED = {
     "wide": "GPT 0.4B",
     "llama-1b": "Llama 1B",
@@ -158,15 +161,52 @@ def single_pass() -> str:
     return f"{result['text']}:\n\n" + table(heading, map(line, gaps(result).itertuples()))
 
 
-def llama_gaps() -> str:
-    def line(row: Any) -> list[str]:
-        seeds = ", ".join(signed(gap, 2) for gap in row.seeds)
-        mean = f"**{signed(row.gap, 2)}** ± {row.margin:.2%}"
-        return [row.experiment, f"{row.plain:.3f}", f"`{row.keep_head!r}`", seeds, mean]
+def fine_tuning(names: Iterable[str] = FINE_TUNES) -> str:
+    def line(key: tuple[str, str], runs: Any) -> list[str]:
+        mean = runs.mean()
+        saved = f"**{signed(mean.saved, 2)}** ± {half_interval(runs.saved):.2%}"
+        scores = signed(mean.trained, 2), saved, signed(mean.saved_bf16, 2)
+        cells = [*scores, signed(mean.exported, 2), f"{mean.kept:.0%}"]
+        return [
+            key[0],
+            f"`{key[1]}`",
+            f"{mean.loss:.4f}",
+            *(["–"] * 5 if key[1] == "bf16" else cells),
+        ]
 
-    frame = gaps_to_baseline(*map(recorded.load, ["fine_tuning", "llama_convergence"]))
-    heading = ["Experiment", "Plain loss", "`keep_head`", "Gap, by seed", "Mean, 95% interval"]
-    return table(heading, map(line, frame.itertuples()))
+    frame = fine_tuning_gaps(*map(recorded.load, names))
+    settings = list(frame.index.unique("setting"))
+    groups = sorted(
+        frame.groupby(["setting", "case"]),
+        key=lambda group: (settings.index(group[0][0]), list(FINE_TUNING).index(group[0][1])),
+    )
+    scores = ["As trained", "As saved", "Saved, in BF16", "Exported", "Gain kept"]
+    return table(["Run", "Case", "Saved loss", *scores], starmap(line, groups))
+
+
+def fine_tuning_check() -> str:
+    return fine_tuning(["fine_tuning_check"])
+
+
+def fine_tuning_headline() -> str:
+    means = fine_tuning_gaps(*map(recorded.load, FINE_TUNES)).groupby(["setting", "case"]).mean()
+
+    def line(setting: str) -> list[str]:
+        rows = (means.loc[setting].reindex(["fp8-fused", "fp8-torchao"])).itertuples()
+        cells = (f"{signed(r.saved, 2)}, {r.kept:.0%}" if r.loss > 0 else "–" for r in rows)
+        return [setting, *cells]
+
+    settings = (row["setting"] for name in FINE_TUNES for row in recorded.load(name)["rows"])
+    return table(["Run", "`fp8-fused`", "`fp8-torchao`"], map(line, dict.fromkeys(settings)))
+
+
+def from_scratch() -> str:
+    def line(case: str, own: Any) -> list[str]:
+        mean = f"**{signed(own.mean(), 2)}** ± {half_interval(own):.2%}"
+        return [f"`{case}`", ", ".join(signed(gap, 2) for gap in own), mean]
+
+    frame = from_scratch_gaps(recorded.load("llama_convergence"))
+    return table(["Case", "Gap, by seed", "Mean, 95% interval"], starmap(line, frame.items()))
 
 
 def forecast_errors() -> str:
@@ -180,7 +220,8 @@ def forecast_errors() -> str:
 
 MAKERS = (
     *(headline, hardware, speed, memory, gradients, profile, convergence, single_pass, fp4),
-    *(te_split, launch, llama_gaps, forecast_errors),
+    *(te_split, launch, forecast_errors),
+    *(fine_tuning, fine_tuning_check, fine_tuning_headline, from_scratch),
 )
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}
 TABLES |= {

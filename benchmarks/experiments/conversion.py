@@ -14,7 +14,7 @@ from helpers.assessment.options import compiled, drop_in
 from helpers.assessment.step_cost import Workload, time_and_peak
 from helpers.conversion.converter import convert
 from helpers.hardware.machine import detect
-from helpers.serving.pretrained import quiet_transformers
+from helpers.hub import quiet_transformers
 
 CONTEXT = 1024
 # Each model's class in transformers, its configuration, and the sequences in a batch.

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from benchmarks.experiments.convergence import CASES as SETTINGS
 from helpers.analysis.validation import half_interval, twin
 from helpers.data.batches import Batch, Data, windows
 from helpers.errors import SettingError, one_of
-from helpers.experiments.convergence import CASES as SETTINGS
 from helpers.recorded import Result
 from helpers.sizes import Size, get_size
 from helpers.training.loop import evaluate, train

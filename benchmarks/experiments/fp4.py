@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from helpers.experiments.convergence import paired_runs
+from benchmarks.experiments.convergence import paired_runs
 from helpers.numerics.recipes import RECIPES
 
 STEPS = 700

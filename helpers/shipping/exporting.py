@@ -17,12 +17,17 @@ from torch import Tensor, nn
 
 from helpers.conversion.selection import reasons_to_leave
 from helpers.errors import CheckpointError, DivergedError, SettingError, UnavailableError, as_path
+from helpers.families import FAMILIES
+from helpers.hub import on_meta, quiet_transformers
 from helpers.numerics.updates import fp8_rows, narrowed
-from helpers.serving.pretrained import on_meta, quiet_transformers
-from helpers.serving.unwrapping import base_model, plain_tensors
+from helpers.shipping.unwrapping import base_model, plain_tensors
 
 # vLLM joins each group into one matrix, and refuses a checkpoint that keeps only a part of one.
-JOINED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+JOINED = {
+    tuple(path.rpartition(".")[2] for path in group)
+    for family in FAMILIES.values()
+    for group in family.groups
+}
 ADVICE = "Quantize it with llm-compressor."
 
 

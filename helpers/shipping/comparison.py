@@ -14,8 +14,8 @@ from helpers.conversion.selection import is_quantized
 from helpers.errors import SettingError, explain_out_of_memory
 from helpers.model.gpt import GPT
 from helpers.numerics.recipes import PLAIN_PRECISIONS
-from helpers.serving.scores import Score, Tally, measure, real_tokens
-from helpers.serving.unwrapping import unwrapped
+from helpers.shipping.tally import Score, Tally, measure, real_tokens
+from helpers.shipping.unwrapping import unwrapped
 
 CHUNK = 2048  # positions whose logits are held at once
 

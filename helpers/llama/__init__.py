@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from helpers.engines.llama import emulated_ops
+from helpers.llama import emulated_ops
 
 
 def on_tensor_cores(engine: str, x: Tensor) -> bool:
@@ -27,6 +27,6 @@ def ops_for(engine: str, x: Tensor) -> Any:
     """The module of operations that an engine uses for this tensor."""
     if not on_tensor_cores(engine, x):
         return emulated_ops
-    from helpers.engines.llama import gpu_ops  # Triton may be absent
+    from helpers.llama import gpu_ops  # Triton may be absent
 
     return gpu_ops

@@ -14,8 +14,8 @@ from torch import nn
 
 import helpers
 from helpers.errors import DivergedError, SettingError
-from helpers.serving import comparison, scores
 from helpers.serving.scores import Limits, accept, score
+from helpers.shipping import comparison, tally
 
 LENGTHS = [9, 2, 14, 1, 6]
 TEXTS = [tokens(shape=(length,), seed=length) for length in LENGTHS]
@@ -78,7 +78,7 @@ def test_the_score_does_not_depend_on_how_the_texts_are_batched(pair, monkeypatc
     ]:
         assert astuple(helpers.compare(*pair, batches)) == expected
     monkeypatch.setattr(comparison, "CHUNK", 4)
-    monkeypatch.setattr(scores, "ROWS", 3)
+    monkeypatch.setattr(tally, "ROWS", 3)
     assert astuple(helpers.compare(*pair, right)) == expected
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.engines.fp8_tensors import Forms, Fp8, Operand, RowScales
-from helpers.engines.llama.lora import adapters_of, base_of, stacks
+from helpers.llama.lora import adapters_of, base_of, stacks
 
 
 def full_weight(linear: Any) -> Tensor:

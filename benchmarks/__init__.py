@@ -1,0 +1,1 @@
+"""The tools that write `helpers/recorded/` and the docs' tables. They are not installed."""

@@ -1,0 +1,1 @@
+"""One module for each recorded result. Its `measure()` returns plain data."""

@@ -1,0 +1,51 @@
+"""`python -m benchmarks record NAME` runs an experiment, and writes helpers/recorded/NAME.json."""
+
+import argparse
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks import experiments
+from helpers import recorded
+from helpers.errors import SettingError, UnavailableError, one_of
+from helpers.hardware.machine import detect, environment
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(experiments.__path__)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(names())}")
+    parser.add_argument("--cases", nargs="+", help="train only these, and keep the other rows")
+
+
+def main(args: argparse.Namespace) -> int:
+    chosen = [one_of("experiment", name, names()) for name in args.names] or names()
+    if not detect().has_te_fp8:
+        raise UnavailableError(
+            "Recording needs Transformer Engine and an FP8 GPU. See: python -m helpers doctor"
+        )
+    for name in chosen:
+        measure = importlib.import_module(f"{experiments.__name__}.{name}").measure
+        data = measure_again(name, measure, args.cases) if args.cases else measure()
+        recorded.save(data, recorded.path_of(name))
+        print(f"Recorded {name}.")
+    return 0
+
+
+def measure_again(name: str, measure: Callable[..., Any], cases: list[str]) -> dict[str, Any]:
+    """The recorded result, with fresh rows for some of its cases."""
+    if "cases" not in inspect.signature(measure).parameters:
+        raise SettingError(f"{name} is recorded whole. Leave out --cases.")
+    if not recorded.path_of(name).exists():
+        return measure(cases=cases)
+    old = recorded.load(name)
+    if old.environment != environment():
+        raise SettingError(f"{name} was {old.label}. Leave out --cases, to record it all here.")
+    new = measure(cases=cases)
+    if any(old[key] != value for key, value in new.items() if key != "rows"):
+        raise SettingError(f"{name} was recorded with other settings. Leave out --cases.")
+    return new | {"rows": [row for row in old["rows"] if row["case"] not in cases] + new["rows"]}

@@ -1,0 +1,1 @@
+"""Export a model with real FP8 weights, and score it against its reference."""
