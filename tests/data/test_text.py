@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import load_text
@@ -40,32 +40,43 @@ def load(tmp_path_factory):
 @pytest.mark.parametrize("script", LINES)
 def test_every_way_of_saving_a_text_gives_the_same_tokens(load, script):
     text = f"{LINES[script]}\n" * 50
-    for encoding in "utf-8", *WIDE:
+    for encoding in None, "utf-8", *WIDE:
         for mark in "", "\ufeff":
             for ending in "\n", "\r\n", "\r":
-                data = load((mark + text.replace("\n", ending)).encode(encoding))
+                content = (mark + text.replace("\n", ending)).encode(encoding or "utf-8")
+                data = load(content, encoding=encoding)
                 assert data.text == text, (encoding, mark, ending)
                 assert bytes([*data.train.tolist(), *data.val.tolist()]) == text.encode()
 
 
 @given(
     st.text(st.characters(exclude_categories=["Cc", "Cs"]), max_size=60),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
-@example("\U000374ac", "utf-16-le", "\r")
-@example("ÑĴD^", "utf-16-be", "\n")
-@settings(max_examples=150)
 def test_any_line_survives(load, line, encoding, ending):
     text = f"a line: {line}\n" * 80
     assert load(text.replace("\n", ending).encode(encoding)).text == text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
-def test_a_character_may_straddle_the_sample(load, encoding):
-    for shift in range(4):
-        text = "a" * shift + "🐈🐈🐈 \n" * 8192
-        assert load(text.encode(encoding)).text == text
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", *WIDE])
+@pytest.mark.parametrize("script", LINES)
+def test_utf_16_and_32_are_refused_until_they_are_named(load, script, encoding):
+    text = f"{LINES[script]}\n" * 50
+    with pytest.raises(SettingError, match=f"{REMEDY}.*utf-16"):
+        load(text.encode(encoding))
+    assert load(text.encode(encoding), encoding=encoding).text == text
+
+
+def test_the_byte_order_is_not_guessed(load):
+    with pytest.raises(SettingError, match=f"not valid utf-16.*{REMEDY}.*utf-16-le"):
+        load(ENGLISH.encode("utf-16-be"), encoding="utf-16")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_keeps_the_digest_that_format_1_runs_hold(load, encoding):
+    data = load((f"{LINES['french']}\r\n" * 50).encode(encoding), encoding=encoding)
+    assert data.digest == "b9b3a6aa7f3bec15ca539a1e216cc920bc26395507cabf49b53a0e84bc1f428a"
 
 
 KINDS = {
@@ -84,19 +95,17 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_that_is_not_prose_is_read_right(load, kind):
-    for text in KINDS[kind], KINDS[kind] + "\n":  # only an even length can pass for UTF-16
-        for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-32", *WIDE:
-            assert load(text.encode(encoding)).text == text, encoding
+    assert load(KINDS[kind].encode()).text == KINDS[kind]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("script", LINES)
-def test_utf_8_with_a_utf_16_tail_is_refused(load, script, encoding):
-    for padding in "", "\n":
-        head = (f"{LINES[script]}\n" * 30 + padding).encode()
-        for tail in "The end.\n", ENGLISH, ENGLISH * 50:
+def test_utf_8_joined_to_utf_16_is_refused(load, script, encoding):
+    for lines in 1, 50:
+        narrow, wide = (f"{LINES[script]}\n" * lines).encode(), ENGLISH.encode(encoding)
+        for content in narrow + wide, wide + narrow:
             with pytest.raises(SettingError, match=REMEDY):
-                load(head + tail.encode(encoding))
+                load(content)
 
 
 def test_tabs_page_breaks_and_terminal_colours_are_text(load):
@@ -107,35 +116,33 @@ def test_tabs_page_breaks_and_terminal_colours_are_text(load):
 @pytest.mark.parametrize(("script", "encoding"), [("french", "cp1252"), ("russian", "cp1251")])
 def test_a_code_page_is_refused_until_it_is_named(load, script, encoding):
     for text in ENGLISH + LINES[script], ENGLISH + LINES[script] + "\n":  # odd and even lengths
-        with pytest.raises(ValueError, match=f"line 51 has the byte.*Windows-1252.*{REMEDY}"):
+        with pytest.raises(ValueError, match=f"line 51 has the byte.*{REMEDY}.*cp1252"):
             load(text.encode(encoding))
         assert load(text.encode(encoding), encoding=encoding).text == text
-        for marked in "utf-8-sig", "utf-16", "utf-32":  # a mark is proof
-            assert load(text.encode(marked), encoding=encoding).text == text
 
 
 def test_a_named_encoding_is_obeyed_and_strict(load):
     content = (ENGLISH + "é").encode()
     assert load(content, encoding="cp1252").text == ENGLISH + "Ã©"
+    assert load(codecs.BOM_UTF8 + content, encoding="cp1252").text == f"ï»¿{ENGLISH}Ã©"
     with pytest.raises(SettingError, match=f"ascii.*0xC3.*{REMEDY}"):
         load(content, encoding="ascii")
 
 
 BAD = {
     "empty": (b"", "empty"),
-    "only a mark": (codecs.BOM_UTF16_LE, "empty"),
+    "only a mark": (codecs.BOM_UTF8, "empty"),
     "blank": (b" \r\n" * 500, "blank"),
     "short": (b"x" * 99, r"too short: 99 bytes.*needs \d+"),
     "zeros": (bytes(5000), "binary"),
     "noise": (np.random.default_rng(0).bytes(200_000), "binary"),
     "token ids": (np.arange(5000, dtype=np.uint16).tobytes(), "binary"),
     "floats": (np.random.default_rng(0).random(5000, np.float32).tobytes(), "binary"),
-    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary: a gzip file"),
-    "pdf": (b"%PDF-1.4\n" + ENGLISH.encode(), "binary: a PDF"),
+    "gzip": (gzip.compress(ENGLISH.encode(), mtime=0), "binary.*gzip"),
+    "pdf": (b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n" + ENGLISH.encode(), "binary.*PDF"),
     "stray NUL": (ENGLISH.encode() + b"\0a", "NUL.*line 51"),
     "early NUL": (b"a\0" + ENGLISH.encode(), "NUL.*line 1"),
     "late NUL": (ENGLISH.encode() * 100 + b"\0", "NUL.*line 5001"),
-    "cut UTF-16": (ENGLISH.encode("utf-16")[:-1], "middle of a character"),
     "cut UTF-8": ((ENGLISH + "éé").encode()[:-1], "middle of a character"),
     "mixed": ((ENGLISH + "é\n").encode() + "é a".encode("cp1252"), "line 52.*mixes encodings"),
 }
