@@ -3,14 +3,9 @@
 import hashlib
 import http.client
 import os
-import socket
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from pydoc_data.topics import topics
-from tempfile import TemporaryDirectory, TemporaryFile
-
-from torch.hub import download_url_to_file
+from urllib.request import urlopen
 
 from helpers.data.batches import Data
 from helpers.data.text import load_text
@@ -19,6 +14,7 @@ from helpers.errors import as_path
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a/data/tinyshakespeare/input.txt"
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 NAME = "Tiny Shakespeare"
+TIMEOUT_S = 15
 
 
 def offline() -> bool:
@@ -40,7 +36,7 @@ def course_text() -> Data:
         return replace(data, name=NAME) if is_shakespeare(data.text.encode()) else data
     try:
         return Data.from_text(download().decode(), NAME)
-    except (OSError, http.client.HTTPException, RuntimeError) as error:  # or a wrong checksum
+    except (OSError, http.client.HTTPException) as error:
         print(f"{NAME} was not downloaded ({error}), so Python's own documentation stands in.")
         print("Set FP8_COURSE_TEXT to a local file to train on that instead.")
         return python_documentation()
@@ -53,17 +49,16 @@ def download() -> bytes:
         return content
     if offline():
         raise OSError("FP8_COURSE_OFFLINE is set")
-    with ExitStack() as stack:
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=file.parent).close()
-        except OSError as error:
-            print(f"{NAME} could not be cached ({error.strerror}). Set XDG_CACHE_HOME to keep it.")
-            file = Path(stack.enter_context(TemporaryDirectory()), file.name)
-        stack.callback(socket.setdefaulttimeout, socket.getdefaulttimeout())
-        socket.setdefaulttimeout(15)  # torch.hub takes no timeout of its own
-        download_url_to_file(URL, str(file), SHA256, progress=False)
-        return file.read_bytes()
+    with urlopen(URL, timeout=TIMEOUT_S) as response:
+        content = response.read()
+    if not is_shakespeare(content):
+        raise OSError("its checksum is wrong")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)  # if this is cut short, the next call downloads it again
+    except OSError as error:
+        print(f"{NAME} could not be cached ({error.strerror}). Set XDG_CACHE_HOME to keep it.")
+    return content
 
 
 def python_documentation() -> Data:

@@ -50,13 +50,12 @@ def test_a_cache_that_cannot_be_written_costs_only_the_cache(source, tmp_path, c
 
 
 def test_a_server_that_never_answers_is_given_up_on(source, monkeypatch, capsys):
-    set_timeout = socket.setdefaulttimeout
-    monkeypatch.setattr(socket, "setdefaulttimeout", lambda s: set_timeout(s and s / 100))
+    monkeypatch.setattr(corpus, "TIMEOUT_S", 0.15)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setattr(corpus, "URL", f"http://127.0.0.1:{server.getsockname()[1]}/")
         assert corpus.course_text().name == "Python's documentation"
-    assert "timed out" in capsys.readouterr().out and socket.getdefaulttimeout() is None
+    assert "timed out" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("fault", ["checksum", "missing", "offline"])
