@@ -10,6 +10,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 NOTEBOOKS ?= notebooks/*.ipynb
+# Always `python -m`: the environment's own scripts stop working when this folder moves.
 RUN := $(VENV)/bin/python -m
 
 .PHONY: lab test test-reruns test-site lint notebooks html setup moved
@@ -52,7 +53,7 @@ $(VENV)/.html-installed: $(VENV)/.installed
 	touch $@
 
 # .installed holds the path of this folder. After a move, pip points the environment at the course
-# again, and REPAIR mends the rest. Nothing is deleted, so TE need not be compiled again.
+# again. Nothing is deleted, so TE need not be compiled again.
 # A failed install-te explains itself, and the course runs without it, so set-up carries on.
 MOVED := $(shell pwd -P | cmp -s - $(VENV)/.installed || echo moved)
 $(VENV)/.installed: pyproject.toml requirements.txt $(MOVED)
@@ -61,26 +62,10 @@ $(VENV)/.installed: pyproject.toml requirements.txt $(MOVED)
 	@$(PYTHON) -c 'import platform as p; exit((p.system(), p.machine()) == ("Darwin", "x86_64"))' || \
 		{ echo "The course needs torch 2.11, and PyPI's last torch for Intel Macs is 2.2. Use Colab."; \
 		echo "On Apple silicon, name an arm64 Python: make PYTHON=/opt/homebrew/bin/python3"; exit 1; }
+	@test ! -f $@ || pwd -P | cmp -s - $@ || \
+		echo "The course has moved. Outside make, use '$(RUN) pip' and the like: see docs/setup.md."
 	@rm -f $@
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	@$(VENV)/bin/python -c "$$REPAIR"
 	$(RUN) pip install -r requirements.txt
 	$(RUN) helpers install-te || true
 	pwd -P > $@
-
-# Each script of an environment starts by naming its Python with a full path, in one of pip's two
-# forms. Write the present path in the second form, which allows spaces. Then write `activate` anew.
-define REPAIR
-import os, pathlib, re, shlex, sys, venv
-folder = pathlib.Path(sys.executable).parent
-forms = rb"#!(/.*)/python[\d.]*\n|#!/bin/sh\n'''exec' ['\"]?(/.*)/python.*\n' '''\n"
-start = f"#!/bin/sh\n'''exec' {shlex.quote(sys.executable)} \"$$0\" \"$$@\"\n' '''\n"
-before = re.match(forms, (folder / "pip").read_bytes())
-if before and os.fsdecode(before[1] or before[2]) != str(folder):
-    builder = venv.EnvBuilder()
-    builder.setup_scripts(builder.ensure_directories(sys.prefix))
-    for script in folder.iterdir():
-        if script.is_file() and (old := re.match(forms, text := script.read_bytes())):
-            script.write_bytes(os.fsencode(start) + text[old.end() :])
-endef
-export REPAIR

@@ -20,8 +20,6 @@ import os, sysconfig
 with open(sysconfig.get_path("purelib") + "/course.pth", "w", encoding="utf-8") as file:
     file.write(os.getcwd())
 """
-# The two ways in which pip starts a script. It takes the second for a long path, or a space.
-STARTS = {"pip": "#!{}\n", "pytest": "#!/bin/sh\n'''exec' \"{}\" \"$0\" \"$@\"\n' '''\n"}
 
 
 def run(*command, cwd, **variables):
@@ -48,31 +46,27 @@ def installed(course):
     venv = course / ".venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     Path(sysconfig.get_path("purelib", "venv", {"base": venv}), "pip.py").write_text(PIP)
-    for name, start in STARTS.items():
-        script = venv / "bin" / name
-        script.write_text(start.format(venv / "bin/python") + "import sys; print(sys.prefix)\n")
-        script.chmod(0o755)
+    (venv / "bin/pip").touch(0o755)
     assert make(course, "setup").returncode == 0
     return course
 
 
 @needs_make
 @pytest.mark.parametrize("move", [shutil.move, lambda a, b: shutil.copytree(a, b, symlinks=True)])
-def test_make_repairs_the_environment_of_a_moved_or_copied_course(installed, move):
+def test_make_keeps_the_environment_of_a_moved_or_copied_course(installed, move):
     (installed / ".venv/bin/ninja").write_bytes(b"\x7fELF\xff")
     folder = installed
     for name in ("FP8 course (new)", "renamed"):
         assert make(folder, "--question", "setup").returncode == 0
         folder = Path(move(folder, folder.with_name(name)))
-        assert make(folder, "setup").returncode == 0
+        result = make(folder, "setup")
+        assert result.returncode == 0 and "The course has moved" in result.stdout
         venv, find = folder / ".venv", "import helpers; print(helpers.__file__)"
         found = run(venv / "bin/python", "-c", find, cwd="/").stdout
         assert found == f"{folder}/helpers.py\n"
-        for script in STARTS:
-            assert run(venv / "bin" / script, cwd="/").stdout == f"{venv}\n"
-        activated = run("sh", "-c", '. .venv/bin/activate; echo "$VIRTUAL_ENV"', cwd=folder)
-        assert activated.stdout == f"{venv}\n"
         assert (venv / "bin/ninja").read_bytes() == b"\x7fELF\xff"
+    again = make(folder, "--always-make", "setup")
+    assert again.returncode == 0 and "has moved" not in again.stdout
 
 
 @needs_make
@@ -97,7 +91,7 @@ def test_the_browser_tests_get_a_built_site_and_the_hosted_ci_runs_them(course):
 
 
 def test_the_hosted_ci_tries_the_oldest_torch_allowed_and_the_newest():
-    oldest = re.search(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))[1]
+    oldest = re.search(r'"torch>=([\d.]+),<', (ROOT / "pyproject.toml").read_text("utf-8"))[1]
     workflow = (ROOT / ".github/workflows/ci.yml").read_text("utf-8")
     assert re.findall(r'torch: "(.*?)"', workflow) == [f"torch=={oldest}.0", "torch"]
     assert f"needs torch {oldest}," in (ROOT / "Makefile").read_text("utf-8")
