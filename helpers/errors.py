@@ -1,17 +1,18 @@
 """The errors that the course raises on purpose. Each message ends with the remedy."""
 
+import math
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 import torch
 
 
 class CourseError(Exception):
-    """Something that the user can mend. The command line prints these as one line."""
+    """Something that the user can fix. The command line prints these as one line."""
 
 
 class SettingError(CourseError, ValueError):
@@ -55,20 +56,25 @@ def at_least(name: str, value: object, lowest: int, *, up_to: int | None = None)
     return int(value)
 
 
-def as_float(name: str, value: Any) -> float:
+def as_float(name: str, value: object) -> float:
     """Any one number, as Python's own `float`. Text is refused, as `at_least` refuses it."""
-    if not isinstance(value, str | bytes):
+    if isinstance(value, SupportsFloat) and not isinstance(value, str | bytes):
         with suppress(TypeError, ValueError, OverflowError):
             return float(value)
     raise SettingError(f"{name} is {value!r}. Give one number, without quotes.")
 
 
-def as_path(name: str, value: Any) -> Path:
+def positive(name: str, value: object) -> float:
+    if not 0 < (number := as_float(name, value)) < math.inf:
+        raise SettingError(f"{name} is {number!r}. Give a positive number, such as 1e-3.")
+    return number
+
+
+def as_path(name: str, value: object) -> Path:
     """`~` and `~user` are home folders, as in a shell. So `~book.txt` is only a file's name."""
-    try:
-        return Path(os.path.expanduser(os.fsdecode(value)))
-    except TypeError:
-        raise SettingError(f"{name} is a {type(value).__name__}. Give a path.") from None
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise SettingError(f"{name} is a {type(value).__name__}. Give a path.")
+    return Path(os.path.expanduser(os.fsdecode(value)))
 
 
 def check_is_model(model: object) -> None:

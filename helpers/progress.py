@@ -1,7 +1,6 @@
 """A text progress bar that needs no widgets, and leaves one tidy line in a saved notebook."""
 
 import sys
-from typing import Any
 
 from tqdm import tqdm
 
@@ -13,8 +12,11 @@ class NotebookLine:
 
     encoding = "utf-8"
 
-    def __init__(self, display: Any) -> None:
-        self.handle = display({"text/plain": ""}, raw=True, display_id=True)
+    def __init__(self) -> None:
+        from IPython.display import DisplayHandle
+
+        self.handle = DisplayHandle()
+        self.handle.display({"text/plain": ""}, raw=True)
 
     def write(self, text: str) -> None:
         if text.strip():
@@ -27,12 +29,11 @@ class NotebookLine:
 def progress_bar(total: int, description: str, show: bool = True, initial: int = 0) -> tqdm:
     ipython = sys.modules.get("IPython")
     in_notebook = show and ipython and hasattr(ipython.get_ipython(), "kernel")
-    file: Any = NotebookLine(ipython.display.display) if ipython and in_notebook else sys.stderr
     return tqdm(
         desc=description,
         total=total,
         initial=initial,
-        file=file,
+        file=NotebookLine() if in_notebook else sys.stderr,
         disable=not show,
         bar_format=LAYOUT,
         mininterval=0.5,

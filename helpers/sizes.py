@@ -1,12 +1,11 @@
 """The shapes of the course's GPTs, each with the training settings that suit it."""
 
-import math
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import asdict, dataclass, fields, replace
 
-from helpers.errors import SettingError, as_float, at_least, one_of
+from helpers.errors import SettingError, as_float, at_least, one_of, positive
 
 VOCABULARY = 256  # a token is one UTF-8 byte
+LARGEST_FIELD = 2**62  # torch counts in 64 bits
 
 
 @dataclass(frozen=True)
@@ -21,9 +20,10 @@ class Size:
 
     def __post_init__(self) -> None:
         for name in ("width", "layers", "heads", "context", "batch"):
-            object.__setattr__(self, name, at_least(name, getattr(self, name), 1, up_to=2**62))
-        for name in ("lr", "dropout"):
-            object.__setattr__(self, name, as_float(name, getattr(self, name)))
+            value = at_least(name, getattr(self, name), 1, up_to=LARGEST_FIELD)
+            object.__setattr__(self, name, value)
+        object.__setattr__(self, "lr", positive("lr", self.lr))
+        object.__setattr__(self, "dropout", as_float("dropout", self.dropout))
         if self.width % 16:
             raise SettingError(
                 f"FP8 matmuls cannot take a width of {self.width}. "
@@ -34,8 +34,6 @@ class Size:
                 f"A width of {self.width} does not split into {self.heads} heads. "
                 "Choose them so that width / heads is a multiple of 8."
             )
-        if not 0 < self.lr < math.inf:
-            raise SettingError(f"lr is {self.lr!r}. Give a positive number, such as 1e-3.")
         if not 0 <= self.dropout < 1:
             raise SettingError(f"dropout is {self.dropout!r}. Give a value from 0 to below 1.")
 
@@ -68,9 +66,11 @@ SIZES = {
 }
 
 
-def get_size(size: str | Size, **changes: Any) -> Size:
+def get_size(size: str | Size, **changes: float) -> Size:
     """A preset, with any of its fields changed: `get_size("mini", batch=32)`."""
     for name in changes:
         one_of("size field", name, [field.name for field in fields(Size)])
     preset = size if isinstance(size, Size) else SIZES[one_of("size", size, SIZES)]
-    return replace(preset, **changes)
+    values = asdict(preset)
+    values.update(changes)
+    return Size(**values)

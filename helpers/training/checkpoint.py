@@ -4,15 +4,16 @@ docs/training.md lists what it holds. Every released version must stay readable:
 keeps a run saved in each.
 """
 
+import inspect
 import json
 import os
 import shutil
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -24,11 +25,12 @@ from helpers.sizes import Size
 
 FILE = "checkpoint.safetensors"
 FORMAT, VERSION = "fp8-course", 1
-STATE = {"step", "val_losses", "trained_with", "peak_mib", "loss_scaler"}
 STORED_NAMES = {"compiled": "fast"}  # a setting's name in the code, and in the file
 
+T = TypeVar("T")
 
-def stored(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+
+def stored(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     return {STORED_NAMES.get(name, name): value for name, value in pairs}
 
 
@@ -44,11 +46,26 @@ class Settings:
     seed: int
     optimizer: str
 
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Settings":
+        size, recipe = rebuild(Size, values["size"]), rebuild(Recipe, values["recipe"])
+        return rebuild(cls, values | {"size": size, "recipe": recipe})
+
+
+class State(TypedDict):
+    """Whatever is not a tensor, ready for JSON."""
+
+    step: int
+    val_losses: list[tuple[int, float]]
+    trained_with: list[tuple[int, str]]
+    peak_mib: float | None
+    loss_scaler: dict[str, float]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     settings: Settings
-    state: dict[str, Any]  # whatever is not a tensor, ready for JSON
+    state: State
     tensors: dict[str, Tensor]  # on the CPU
 
     @property
@@ -110,7 +127,7 @@ class Checkpoint:
             raise damaged(path, "its checksum is wrong")
         try:
             content = json.loads(header["run"])
-            saved = cls(rebuild(Settings, content["settings"]), content["state"], tensors)
+            saved = cls(Settings.from_json(content["settings"]), content["state"], tensors)
             saved.check_metadata()
         except CheckpointError:
             raise
@@ -120,7 +137,7 @@ class Checkpoint:
         return saved
 
     def check_metadata(self) -> None:
-        """A model is built to the metadata's sizes, so the tensors must bear them out first."""
+        """A model is built to the metadata's sizes, so check them against the tensors first."""
         settings, size, tensors = self.settings, self.settings.size, self.tensors
         weights = sum(t.numel() for name, t in tensors.items() if name.startswith("weights."))
         claims: dict[str, tuple[object, object]] = {
@@ -138,7 +155,7 @@ class Checkpoint:
         for name, (claimed, found) in claims.items():
             if claimed != found:
                 raise ValueError(f"its metadata gives the {name} as {claimed}, its tensors {found}")
-        if missing := STATE - self.state.keys():
+        if missing := State.__required_keys__ - self.state.keys():
             raise KeyError(min(missing))
 
 
@@ -174,26 +191,24 @@ def check_version(path: Path, header: dict[str, str]) -> None:
         )
 
 
-def rebuild(kind: Any, value: Any) -> Any:
-    """Undo `asdict` and JSON. A field that is newer than the file takes its default."""
-    if not is_dataclass(kind):
-        return tuple(value) if isinstance(value, list) else value
-    known: dict[str, Any] = stored((field.name, field) for field in fields(kind))
-    if unknown := sorted((value := stored(value.items())).keys() - known.keys()):
+def rebuild(kind: type[T], values: dict[str, object]) -> T:
+    """Undo `asdict` and JSON for one dataclass. A field that the file lacks takes its default."""
+    names = stored((name, name) for name in inspect.signature(kind).parameters)
+    values = stored(values.items())
+    if unknown := sorted(values.keys() - names.keys()):
         raise CheckpointError(
             f"The run was saved with a setting that this copy of the course lacks "
             f"({', '.join(unknown)}). Update the course."
         )
-    make: Any = kind
-    return make(**{known[key].name: rebuild(known[key].type, part) for key, part in value.items()})
+    return kind(**{names[k]: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
 
 
-def differences(saved: Any, asked: Any) -> list[str]:
+def differences(saved: Settings | Size | Recipe, asked: Settings | Size | Recipe) -> list[str]:
     """Each setting that differs, in words."""
     found = []
     for field in fields(saved):
         old, new = getattr(saved, field.name), getattr(asked, field.name)
-        if is_dataclass(old):
+        if isinstance(old, Size | Recipe):
             found += differences(old, new)
         elif old != new:
             detail = "another text" if field.name == "text" else f"{field.name}={old}, not {new}"

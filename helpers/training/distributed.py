@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -81,16 +81,16 @@ def on_first_rank(work: Callable[[], T]) -> T:
     """Rank 0 does the work. All get its result or its error, so that none is left waiting."""
     if not active():
         return work()
-    outcome: list[Any] = [None]
+    outcome: T | CourseError = CourseError()  # a placeholder, until rank 0's arrives
     if rank() == 0:
         try:
-            outcome = [work()]
+            outcome = work()
         except CourseError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], CourseError):
-        raise outcome[0]
-    return outcome[0]
+            outcome = error
+    dist.broadcast_object_list(shared := [outcome])
+    if isinstance(outcome := shared[0], CourseError):
+        raise outcome
+    return outcome
 
 
 def reduce_amax(model: GPT) -> None:

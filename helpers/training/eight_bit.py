@@ -5,12 +5,13 @@ ten lookups. Here one lookup does it, in a table with an entry for every FP16 nu
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torchao.optim import AdamW8bit, adam, quant_utils
+from torchao.optim import AdamW8bit, quant_utils
+
+from helpers.training.optimizers import adamw_update, compile_for_each_shape
 
 
 @functools.cache
@@ -21,7 +22,7 @@ def nearest_codes(signed: bool, device: torch.device) -> Tensor:
 
 
 class Moment:
-    """The two methods that torchao's AdamW calls on a moment. Each row has a scale."""
+    """A `StoredMoment` of 8-bit codes. Each row has a scale."""
 
     def __init__(self, codes: Tensor, scale: Tensor, values: Tensor, table: Tensor) -> None:
         self.codes, self.scale, self.values, self.table = codes, scale, values, table
@@ -36,16 +37,22 @@ class Moment:
         self.scale.copy_(scale)
 
 
-@torch.compile(fullgraph=True, dynamic=False)
-def update(weight: Tensor, grad: Tensor, step: Tensor, moments: Any, settings: Any) -> None:
+@compile_for_each_shape
+def update(
+    weight: Tensor,
+    grad: Tensor,
+    step: Tensor,
+    moments: Sequence[Tensor | tuple[Tensor, Tensor, Tensor, Tensor]],
+    settings: Sequence[Tensor | float],
+) -> None:
     first, second = (Moment(*each) if isinstance(each, tuple) else each for each in moments)
-    adam.single_param_adam(weight, grad, step, first, second, None, *settings, True, False)
+    adamw_update(weight, grad, step, (first, second), settings)
 
 
 class EightBitAdamW(AdamW8bit):
     block_size = 256  # values that share a scale
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: dict[str, object]) -> None:
         """torchao keeps the rate and the step count on the CPU, where a graph would freeze them."""
         super().add_param_group(param_group)
         for weight in (group := self.param_groups[-1])["params"]:
@@ -57,8 +64,7 @@ class EightBitAdamW(AdamW8bit):
             }
 
     @torch.no_grad()
-    @torch._dynamo.config.patch(recompile_limit=256)  # a kernel for each size of weight
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
             settings = group["lr"], *group["betas"], group["weight_decay"], group["eps"]

@@ -4,7 +4,8 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any, NoReturn, overload
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from helpers.errors import DivergedError, SettingError, UnavailableError, as_float, check_is_model
 from helpers.hardware.machine import detect
+from helpers.training.optimizers import adamw_update, compile_for_each_shape
 from helpers.training.run import Run
 from helpers.training.spent import ACCUMULATE, RESCALE, USE, SpentGradient
 
@@ -60,12 +62,17 @@ def lean_optimizer(
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise SettingError("Every weight is frozen. Call requires_grad_() on those to train.")
-    defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+    defaults: dict[str, object] = {
+        "lr": lr,
+        "betas": betas,
+        "eps": eps,
+        "weight_decay": weight_decay,
+    }
     for weight in weights:
         _check(weight, defaults)
     _refuse_several_ranks()
     model.zero_grad()
-    groups: list[dict[str, Any]] = [
+    groups: list[dict[str, object]] = [
         {"params": [weight for weight in weights if weight.dim() > 1]},
         {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
     ]
@@ -75,20 +82,20 @@ def lean_optimizer(
 class LeanAdamW(torch.optim.Optimizer):
     """What `lean_optimizer` returns."""
 
-    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
+    def __init__(self, groups: list[dict[str, object]], defaults: dict[str, object]) -> None:
         self.hooks: dict[Tensor, RemovableHandle] = {}
         # The weights since the last step(), each with the largest gradient norm up to its own.
         self.stepped: dict[Tensor, Tensor] = {}
         super().__init__(groups, defaults)
         weakref.finalize(self, _release, self.stepped)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "hooks": {}, "stepped": {}}  # copied weights have none
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: dict[str, object]) -> None:
         super().add_param_group(param_group)
         hook = _Hook(self, len(self.param_groups) - 1)
-        for weight in param_group["params"]:
+        for weight in self.param_groups[-1]["params"]:
             for other in list((weight._post_accumulate_grad_hooks or {}).values()):
                 if isinstance(other, _Hook) and (earlier := other.owner()):
                     earlier.remove_hooks()
@@ -100,7 +107,11 @@ class LeanAdamW(torch.optim.Optimizer):
         while self.hooks:
             self.hooks.popitem()[1].remove()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
         loss = torch.enable_grad()(closure)() if closure else None
         waiting = [
             (weight, group)
@@ -115,7 +126,7 @@ class LeanAdamW(torch.optim.Optimizer):
         if waiting:
             largest = _gather([_norm(weight.grad) for weight, _ in waiting]).max()
             for weight, group in waiting:
-                self.update(weight, group, largest)
+                self.update(weight, weight.grad, group, largest)
         count = len(self.stepped)
         if skipped := self._settle():
             self.zero_grad()
@@ -126,7 +137,7 @@ class LeanAdamW(torch.optim.Optimizer):
             )
         return loss
 
-    def update(self, weight: Any, group: dict[str, Any], norm: Tensor) -> None:
+    def update(self, weight: Tensor, grad: Tensor, group: dict[str, Any], norm: Tensor) -> None:
         """Take one weight's step, unless this norm or an earlier one is beyond the limit."""
         state, device = self.state[weight], weight.device
         if self.stepped:
@@ -139,7 +150,7 @@ class LeanAdamW(torch.optim.Optimizer):
             state["step"] = 0
         step = state["step"] + 1
         settings = step, float(group["lr"]), *group["betas"], group["weight_decay"], group["eps"]
-        gradient = weight.grad.to_dense().reshape(rows.shape).data
+        gradient = grad.to_dense().reshape(rows.shape).data
         moments = [state[name] for name in MOMENTS]
         _kernel(device)(rows, gradient, moments, norm.to(device), *_as_tensors(settings, device))
         if not weight.is_contiguous():
@@ -158,7 +169,7 @@ class LeanAdamW(torch.optim.Optimizer):
             self.state[weights[index]] = {**saved, **moments}
 
     def refuse(self, reason: str) -> NoReturn:
-        """Raise `SettingError`, and leave the optimizer ready for a mended loop."""
+        """Raise `SettingError`, and leave the optimizer ready for a corrected loop."""
         # A step of AdamW stays near the rate at any scale, but the moments would remember it.
         polluted = list(self.stepped) if reason == RESCALE else []
         self._settle()
@@ -197,7 +208,7 @@ class _Hook:
             optimizer.zero_grad()
             raise
         norm = _norm(weight.grad)
-        optimizer.update(weight, group, norm)
+        optimizer.update(weight, weight.grad, group, norm)
         weight.grad = SpentGradient(weight.grad, norm, self.refuse)
 
     def refuse(self, reason: str) -> NoReturn:
@@ -251,7 +262,7 @@ def _refuse_several_ranks() -> None:
 
 
 class _Moment:
-    """An FP8 moment, with the two methods that torchao's AdamW calls on one.
+    """A `StoredMoment` in FP8.
 
     The second moment is stored as its square root. E4M3 cannot span the squares of a block that
     holds an outlier: the rest would round to zero, and their steps would grow fifty-fold.
@@ -273,7 +284,7 @@ class _Moment:
         self.scale.copy_(torch.where(self.sound, scale, self.scale))
 
 
-def _torchao() -> Any:
+def _torchao() -> ModuleType:
     import torchao.optim  # slow to import
 
     return torchao.optim
@@ -286,7 +297,7 @@ def _adamw(
     first = _Moment(moments[0], moments[1], sound, root=False)
     second = _Moment(moments[2], moments[3], sound, root=True)
     (step, *rest), exact = settings.unbind(), rows.float().clone()
-    _torchao().adam.single_param_adam(exact, grad, step, first, second, None, *rest, True, False)
+    adamw_update(exact, grad, step, (first, second), rest)
     if rows.dtype == torch.bfloat16:
         # Stochastic rounding: add noise to the 16 bits that BF16 lacks, and then cut them off.
         # A draw for each value would cost more than the rest, so each row shifts the same draws.
@@ -301,9 +312,7 @@ def _kernel(device: torch.device) -> Callable[..., None]:
     _torchao()
     if device.type != "cuda" or not detect().fused:  # which has tried FP8 in Triton
         return _adamw
-    compiled = torch.compile(_adamw, fullgraph=True, dynamic=False)
-    # One kernel for each size of weight, and a model may have more sizes than the usual limit.
-    return torch._dynamo.config.patch(recompile_limit=256)(compiled)
+    return compile_for_each_shape(_adamw)
 
 
 @functools.lru_cache(maxsize=16)

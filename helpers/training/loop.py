@@ -20,9 +20,9 @@ from helpers.sizes import Size, get_size
 from helpers.training import distributed
 from helpers.training.checkpoint import Checkpoint, Settings
 from helpers.training.interrupt import DeferredInterrupt
-from helpers.training.optimizers import learning_rate
+from helpers.training.optimizers import learning_rate, lower_the_rate
 from helpers.training.run import Run
-from helpers.training.saving import Store
+from helpers.training.saving import UNSAVED, Store
 from helpers.training.state import capture, restore_training, seed_generators
 from helpers.training.step import TrainStep
 
@@ -66,7 +66,7 @@ def train(
     save_every = at_least("save_every", eval_every if save_every is None else save_every, 1)
     data.check_fits(size)
     doing = f"training ({size.name})"
-    remedy = "Lower the batch, with size=helpers.get_size(size, batch=...), or use a smaller size."
+    remedy = "Lower the batch with size=get_size(size, batch=...) (--batch), or use a smaller size."
     check_memory(least_bytes(size, choose(precision, engine, recipe)), doing, remedy)
 
     already_allocated = start_counting_memory()
@@ -76,7 +76,7 @@ def train(
     with (
         explain_out_of_memory(doing, remedy),
         private_random_state(model.choice.device),
-        Store(out) as store,
+        Store(out, UNSAVED) as store,
     ):
         run, take_step = start(model, data, settings, store.open(settings, resume), graph)
         title, show = f"{run.label}, seed {seed}", progress and distributed.rank() == 0
@@ -159,9 +159,9 @@ def evaluate(model: GPT | Run, data: Data, *, shared: bool = False) -> float:
 
 def finite(loss: float, model: GPT, step: int) -> float:
     if not math.isfinite(loss):
-        remedy = f"Lower the learning rate from {model.size.lr:g}, with size=get_size(size, lr=...)"
+        remedy = lower_the_rate(model.size.lr)
         if model.choice.precision not in ("fp32", "bf16"):
-            remedy += "; if precision='bf16' trains at this rate, the precision is at fault"
+            remedy += "; if BF16 trains at this rate, the precision is at fault"
         raise DivergedError(f"The loss is {loss} at step {step} ({model.choice.label}). {remedy}.")
     return loss
 

@@ -20,8 +20,18 @@ class Slot:
 
     checkpoint: Checkpoint | None = None
 
+    def last(self) -> Checkpoint:
+        if self.checkpoint is None:
+            raise CheckpointError(
+                "No interrupted run is in memory. Give a saved run's folder. "
+                "A finished run can be trained further only if it was saved, with out=."
+            )
+        return self.checkpoint
 
-UNSAVED = Slot()  # one for the process, so that `load_run()` needs no argument
+
+# The process owns this. A notebook's stop button leaves the user no value to hold, so `load_run()`
+# and `train(resume=True)` must find the run without being handed one.
+UNSAVED = Slot()
 
 
 def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "auto") -> Run:
@@ -30,7 +40,7 @@ def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "aut
     With no folder: the run that Ctrl-C or a full disk last left unsaved in this process.
     `run.engine` is what runs now, and `run.trained_with` what ran then.
     """
-    saved = Store.last_unsaved() if folder is None else Checkpoint.read(as_path("folder", folder))
+    saved = UNSAVED.last() if folder is None else Checkpoint.read(as_path("folder", folder))
     settings = saved.settings
     model = build_model(settings.size, settings.precision, engine, recipe=settings.recipe)
     return restore_run(saved, model)
@@ -39,7 +49,7 @@ def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "aut
 class Store(ExitStack):
     """One run's hold on its folder, which lasts to the end of the `with` block."""
 
-    def __init__(self, out: str | os.PathLike[str] | None, slot: Slot = UNSAVED) -> None:
+    def __init__(self, out: str | os.PathLike[str] | None, slot: Slot) -> None:
         super().__init__()
         self.folder, self.slot = None if out is None else as_path("out", out), slot
         self.hold: tuple[Path, os.stat_result] | None = None  # the lock file, as it was claimed
@@ -47,15 +57,6 @@ class Store(ExitStack):
             self.folder = self.folder and self.folder.absolute()
         except FileNotFoundError:
             raise CheckpointError("The working directory is gone. Give a full path.") from None
-
-    @staticmethod
-    def last_unsaved(slot: Slot = UNSAVED) -> Checkpoint:
-        if slot.checkpoint is None:
-            raise CheckpointError(
-                "No interrupted run is in memory. Give a saved run's folder. "
-                "A finished run can be trained further only if it was saved, with out=."
-            )
-        return slot.checkpoint
 
     def open(self, settings: Settings, resume: bool) -> Checkpoint | None:
         """Claim the folder, and return the checkpoint to go on from, if there is one."""
@@ -70,7 +71,7 @@ class Store(ExitStack):
                 )
             saved: Checkpoint | None = Checkpoint.read(self.folder)
         elif resume:
-            saved = None if self.folder else self.last_unsaved(self.slot)
+            saved = None if self.folder else self.slot.last()
         else:
             return None
         if saved and saved.step == saved.settings.steps < settings.steps:  # train it further

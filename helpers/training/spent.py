@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -37,9 +37,14 @@ class SpentGradient(Tensor):
     refuse: Callable[[str], NoReturn]
 
     def __new__(
-        cls, like: Tensor, norm: Tensor, refuse: Callable[[str], NoReturn], **changes: Any
+        cls,
+        like: Tensor,
+        norm: Tensor,
+        refuse: Callable[[str], NoReturn],
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
     ) -> "SpentGradient":
-        dtype, device = changes.get("dtype", like.dtype), changes.get("device", like.device)
+        dtype, device = dtype or like.dtype, device or like.device
         self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=device)
         self.recorded, self.refuse = norm, refuse
         return self
@@ -47,13 +52,19 @@ class SpentGradient(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SpentGradient(shape={tuple(self.shape)}, norm={self.recorded:.4g})"
 
-    def _read(self, *_: Any, **__: Any) -> NoReturn:
+    def _read(self, *_: object, **__: object) -> NoReturn:
         self.refuse(USE)
 
     tolist = numpy = data_ptr = __reduce_ex__ = _read  # these bypass __torch_dispatch__
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        op: "torch._ops.OpOverload",
+        types: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+    ) -> Tensor | list[Tensor] | None:
         name, (first, *rest), kwargs = op.overloadpacket.__name__, args, kwargs or {}
         if name == "_foreach_norm":
             return [torch.linalg.vector_norm(each, *rest[:1]) for each in first]
@@ -65,7 +76,9 @@ class SpentGradient(Tensor):
         if name == "zero_" or name == "mul_" and _is_one(rest[0]):
             return first
         if name in ("detach", "_to_copy"):
-            return cls(first, first.recorded, first.refuse, **kwargs)
+            return cls(
+                first, first.recorded, first.refuse, kwargs.get("dtype"), kwargs.get("device")
+            )
         if name == "linalg_vector_norm" and rest in ([], [2]):
             return first.recorded.to(first.device, copy=True).as_subclass(_Norm)
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
@@ -84,7 +97,7 @@ class _Norm(Tensor):
     So a clipping factor is known for one even while it equals 1, and is refused on the first step.
     """
 
-    def __rtruediv__(self, limit: Any) -> Tensor:
+    def __rtruediv__(self, limit: Tensor | complex) -> Tensor:
         if limit == math.inf:  # no limit: the caller only wants the norm
             return torch.full(self.shape, math.inf, device=self.device)
         return super().__rtruediv__(limit)
@@ -92,11 +105,11 @@ class _Norm(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-def _is_one(factor: Any) -> bool:
+def _is_one(factor: object) -> bool:
     if isinstance(factor, Tensor):
         return type(factor) is Tensor and bool((factor == 1).all())
     return factor == 1

@@ -1,6 +1,6 @@
 """Move a run's state into a checkpoint, and back into any engine on any device."""
 
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from helpers.data.batches import Data
 from helpers.errors import CheckpointError, DivergedError
 from helpers.model.gpt import GPT
 from helpers.training import distributed
-from helpers.training.checkpoint import Checkpoint, Settings
+from helpers.training.checkpoint import Checkpoint, Settings, State
+from helpers.training.optimizers import lower_the_rate
 from helpers.training.run import Run
 from helpers.training.step import TrainStep
 
@@ -39,7 +40,7 @@ def optimizer_tensors(step: TrainStep) -> dict[str, Tensor]:
     return tensors
 
 
-def generators(model: GPT) -> dict[str, Any]:
+def generators(model: GPT) -> dict[str, ModuleType]:
     """The modules that get and set this rank's random state."""
     device = model.device.type
     modules = {"cpu": torch} | ({} if device == "cpu" else {device: getattr(torch, device)})
@@ -57,7 +58,7 @@ def capture(run: Run, step: TrainStep, settings: Settings, data: Data) -> Checkp
     if not all(weight.isfinite().all() for weight in run.model.parameters()):
         raise DivergedError(
             f"The weights are not finite after step {taken} ({run.label}), so they were not "
-            f"saved. Lower the learning rate from {settings.size.lr:g}."
+            f"saved. {lower_the_rate(settings.size.lr)}."
         )
     tensors = {
         "losses": torch.tensor(run.losses, dtype=torch.float64),
@@ -70,7 +71,7 @@ def capture(run: Run, step: TrainStep, settings: Settings, data: Data) -> Checkp
     if distributed.rank() == 0:
         for name, live in (model_tensors(run.model) | optimizer_tensors(step)).items():
             tensors[name] = live.detach().to("cpu", copy=True).contiguous()
-    state = {
+    state: State = {
         "step": taken,
         "val_losses": list(run.val_losses.items()),
         "trained_with": list(run.trained_with.items()),

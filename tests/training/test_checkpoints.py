@@ -345,10 +345,13 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 
 def test_a_refused_run_leaves_the_lock_with_its_holder(tmp_path):
-    with Store(tmp_path) as holder:
+    with Store(tmp_path, Slot()) as holder:
         holder.claim(tmp_path)
         for _ in range(2):
-            with pytest.raises(CheckpointError, match="Another run"), Store(tmp_path) as other:
+            with (
+                pytest.raises(CheckpointError, match="Another run"),
+                Store(tmp_path, Slot()) as other,
+            ):
                 other.claim(tmp_path)
     assert os.listdir(tmp_path) == []
 
@@ -371,7 +374,7 @@ def test_a_store_keeps_only_what_it_cannot_write_in_the_slot_it_is_handed(stoppe
     assert Store(None, slot).find(first.settings, resume=True) is first
     with pytest.raises(CheckpointError, match="Cannot save"):
         Store(tmp_path / "missing", slot).write(second)
-    assert Store.last_unsaved(slot) is second and UNSAVED.checkpoint is None
+    assert slot.last() is second and UNSAVED.checkpoint is None
 
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(folder):

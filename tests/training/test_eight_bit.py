@@ -6,7 +6,7 @@ from torch import nn
 
 import helpers
 from helpers.analysis.measure import relative_error
-from helpers.training.optimizers import BETAS, eight_bit_adamw
+from helpers.training.optimizers import BETAS
 
 optim = pytest.importorskip("torchao.optim")
 SHAPES = [(64, 256), (48, 128), (100,), (4096,)]  # the third is too small to be quantized
@@ -37,12 +37,14 @@ def test_each_code_is_the_nearest_or_as_near_as_fp16_can_tell(signed):
 
 
 def test_it_takes_the_steps_of_torchao_s_optimizer(device):
+    from helpers.training.eight_bit import EightBitAdamW
+
     torch.manual_seed(0)
     start = [torch.randn(shape, device=device) for shape in SHAPES]
     ours, theirs = ([nn.Parameter(weight.clone()) for weight in start] for _ in range(2))
     idle = nn.Parameter(torch.ones(3, device=device))
     optimizers = [
-        eight_bit_adamw([{"params": [*ours, idle], "weight_decay": 0.1}], 1e-2, device),
+        EightBitAdamW([{"params": [*ours, idle], "weight_decay": 0.1}], 1e-2, BETAS),
         optim.AdamW8bit(theirs, 1e-2, BETAS, weight_decay=0.1),
     ]
     for _ in range(6):
