@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import re
 import sys
 
 from helpers.errors import CourseError
@@ -21,25 +20,8 @@ def run(program: str, commands: dict[str, tuple[str, str]], argv: list[str] | No
     try:
         return args.command(args)
     except CourseError as error:
-        print(f"error: {with_flags(str(error), args)}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
-        print(with_flags(str(interrupt), args) or "Interrupted.", file=sys.stderr)
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
         return 130
-
-
-def with_flags(message: str, args: argparse.Namespace) -> str:
-    """Messages name Python's arguments. Turn those that this command has into its flags."""
-
-    def flag(match: re.Match[str]) -> str:
-        name, value = match["name"], match.groupdict().get("value") or "True"
-        in_a_path = "=" in match[0] and any(match[0] in str(typed) for typed in vars(args).values())
-        if name not in vars(args) or in_a_path:
-            return match[0]
-        shown = {"True": "", "...": name.upper()}.get(value, value.strip("'"))
-        return f"--{name.replace('_', '-')} {shown}".rstrip()
-
-    message = re.sub(r"\w+=\S+ \((--[^)]+)\)", r"\1", message)  # "resume=True (--resume)"
-    message = re.sub(r"size=(?:helpers\.)?get_size\(size, ([^)]+)\)", r"\1", message)
-    message = re.sub(r"^(?P<name>\w+)(?= is )", flag, message)  # "eval_every is 0"
-    return re.sub(r"(?<!\S)(?P<name>\w+)=(?P<value>'[^']*'|\.\.\.|\w+)", flag, message)

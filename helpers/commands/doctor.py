@@ -1,4 +1,4 @@
-"""Report what this machine can run, what the course will use, and how to mend a broken install."""
+"""Report what this machine can run, what the course will use, and how to fix a broken install."""
 
 import argparse
 
