@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from helpers.engines.launch import Launcher
+
 
 @contextmanager
 def noting_launches():
@@ -14,11 +16,14 @@ def noting_launches():
     def note(kernel, *args, grid, warmup, **options):
         launches.append((kernel, args, options))
 
+    def launch(self, programs, *args, num_warps=4):
+        self.kernel[(programs,)](*args, num_warps=num_warps)
+
     def matmul(a, b, *scales, out_dtype, use_fast_accum):
         return torch.empty(len(a), b.shape[1], dtype=out_dtype)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("triton.JITFunction.run", note)
         patch.setattr(torch, "_scaled_mm", matmul)
-        patch.setattr("helpers.engines.launch.VARIANTS", {})
+        patch.setattr(Launcher, "launch", launch)  # or a known variant would really run
         yield launches

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from helpers.engines import kernels
 from helpers.engines.fp8_tensors import Fp8, Norm, constant
-from helpers.engines.launch import launch
 
 TRITON_DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 # Launch shapes, tuned on an H100.
@@ -185,7 +184,7 @@ def norm_backward(grad: Tensor, skip_grad: Tensor | None, norm: Norm) -> tuple[T
     skip_grad = None if skip_grad is None else skip_grad.contiguous()
     tensors = grad, skip_grad, *norm[:3], out, partial_sums
     constants = height, width, shape["ROWS"], shape["COLUMNS"], centered
-    launch(kernels.norm_backward, programs, *tensors, *constants, num_warps=shape["num_warps"])
+    kernels.norm_backward.launch(programs, *tensors, *constants, num_warps=shape["num_warps"])
     return out, *partial_sums.sum(0).unbind()
 
 

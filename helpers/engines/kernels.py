@@ -10,6 +10,8 @@ written in 16 bits costs nothing. An argument that is None removes its branch at
 import triton
 import triton.language as tl
 
+from helpers.engines.launch import Launcher
+
 # Without this, each kernel is compiled twice: for amax slots on a 16-byte boundary, and off it.
 kernel = triton.jit(do_not_specialize_on_alignment=["amax", "gelu_amax"])
 
@@ -206,6 +208,7 @@ def cast_tile(
     record_amax(largest, amax)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["height"])
 def norm_backward(
     grad, skip_grad, normalized, rstd, weight, out, partial_sums, height, width,

@@ -4,26 +4,36 @@ On every call, Triton works out which compiled variant of a kernel fits the argu
 longer than many of the kernels run, and with small batches the GPU waits for it.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-VARIANTS: dict[tuple[Any, ...], Any] = {}
+if TYPE_CHECKING:
+    from triton import JITFunction
+    from triton.compiler import CompiledKernel
 
 
-def launch(kernel: Any, programs: int, *args: Any, num_warps: int = 4) -> None:
-    """`kernel[(programs,)](*args)`. Give every argument, the constants too."""
-    key, values = [kernel.fn, num_warps], []
-    for value in args:
-        if isinstance(value, Tensor):
-            values.append(address := value.data_ptr())
-            key += value.dtype, value.get_device(), address % 16  # all that a variant depends on
-        else:
-            values.append(value)
-            key.append(value)
-    if variant := VARIANTS.get(tuple(key)):
-        variant[programs, 1, 1](*values)
-        return
-    if len(VARIANTS) > 4096:  # every new length of batch adds some
-        VARIANTS.clear()
-    VARIANTS[tuple(key)] = kernel[(programs,)](*args, num_warps=num_warps)
+class Launcher:
+    """A kernel, and the compiled variant that each kind of arguments has needed so far."""
+
+    def __init__(self, kernel: "JITFunction") -> None:
+        self.kernel = kernel
+        self.variants: dict[tuple[object, ...], CompiledKernel] = {}
+
+    def launch(self, programs: int, *args: object, num_warps: int = 4) -> None:
+        """`kernel[(programs,)](*args)`. Give every argument, the constants too."""
+        key: list[object] = [num_warps]  # all that a variant depends on
+        values: list[object] = []
+        for value in args:
+            if isinstance(value, Tensor):
+                values.append(address := value.data_ptr())
+                key += value.dtype, value.get_device(), address % 16
+            else:
+                values.append(value)
+                key.append(value)
+        if variant := self.variants.get(tuple(key)):
+            variant[programs, 1, 1](*values)
+            return
+        if len(self.variants) > 4096:  # every new length of batch adds some
+            self.variants.clear()
+        self.variants[tuple(key)] = self.kernel[(programs,)](*args, num_warps=num_warps)

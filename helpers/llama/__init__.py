@@ -1,15 +1,16 @@
 """A fused FP8 decoder layer for transformers' Llama and its relatives. Start at `layer`.
 
-`layer`, `projection`, `lora` and `loss` say what is computed, in a dozen operations. `gpu_ops`
-runs those as Triton kernels. `emulated_ops`, its twin, rounds the same tensors in plain PyTorch.
+`layer`, `projection`, `lora` and `loss` say what is computed, in the operations that `ops` lists.
+`gpu_ops` runs those as Triton kernels. `emulated_ops`, its twin, rounds the same tensors in plain
+PyTorch.
 """
 
 import warnings
-from typing import Any
 
 from torch import Tensor
 
 from helpers.llama import emulated_ops
+from helpers.llama.ops import Ops
 
 
 def on_tensor_cores(engine: str, x: Tensor) -> bool:
@@ -23,7 +24,7 @@ def on_tensor_cores(engine: str, x: Tensor) -> bool:
     return engine != "emulated" and x.is_cuda
 
 
-def ops_for(engine: str, x: Tensor) -> Any:
+def ops_for(engine: str, x: Tensor) -> Ops:
     """The module of operations that an engine uses for this tensor."""
     if not on_tensor_cores(engine, x):
         return emulated_ops

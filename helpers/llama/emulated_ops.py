@@ -1,4 +1,4 @@
-"""The fused Llama layer's operations in plain PyTorch. They define what the kernels must compute.
+"""`Ops` in plain PyTorch. These functions define what the kernels must compute.
 
 Every scale is taken from the tensors of this very call. So there is no state to prime, save or
 share between ranks, and nothing is clipped. A weight has a scale for each row: see `dither`. Every
@@ -14,7 +14,7 @@ from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand, RowScales
 from helpers.numerics.formats import FORMATS, snap_
 from helpers.numerics.scaling import amax, dither, dither_shift
 
-CHUNK = 512  # tokens whose logits the loss holds at once
+CHUNK = 512
 SMALLEST_SCALE = 2.0**-100  # for a tensor of zeros
 
 
@@ -50,20 +50,18 @@ def gradient(
 
 
 def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
-    """a @ b.T. The sum is in FP32 here, with or without `fast_accum`."""
+    """The sum is in FP32 here, with or without `fast_accum`."""
     with torch.autocast(a.data.device.type, enabled=False):
         product = a.data.float() @ b.data.float().T
     return (product * a.inverse_scale * b.inverse_scale.view(1, -1)).to(dtype)
 
 
 def matmul_add(residual: Tensor, a: Fp8, b: Fp8) -> Tensor:
-    """residual + a @ b.T, where `a` has a scale for each token, and `b` one for each row."""
     product = matmul(a, b, torch.bfloat16 if residual.dtype == torch.bfloat16 else torch.float32)
     return (residual + product).to(residual.dtype)
 
 
 def cast(x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
-    """E4M3 under one scale: its own, unless it is given."""
     scale = power_of_two_scale(amax(x), "e4m3") if scale is None else scale
     return operand(x, scale, "e4m3", forms, x.dtype)
 
@@ -73,7 +71,6 @@ def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
 
 
 def cast_weights(parts: list[Tensor]) -> Fp8:
-    """The parts, one below the other, in E4M3 with a scale for each row."""
     weight = torch.cat(parts).float()
     exact = (weight.abs().amax(1, keepdim=True) * (1 / 448)).clamp(min=SMALLEST_SCALE)
     scales = exact * dither(weight, dither_shift(parts))
@@ -81,18 +78,15 @@ def cast_weights(parts: list[Tensor]) -> Fp8:
 
 
 def transposed_weights(parts: list[Tensor], scales: Tensor) -> Tensor:
-    """The transpose of the values that `cast_weights` gave with these scales."""
     weight = torch.cat(parts) if len(parts) > 1 else parts[0]
     return snap_(weight * scales.reciprocal(), FORMATS["e4m3"]).T
 
 
 def transpose(codes: Tensor) -> Tensor:
-    """The transpose of a matrix that is in E4M3 already."""
     return codes.T
 
 
 def cast_tokens(x: Tensor) -> Fp8:
-    """E4M3 with a scale for each token, so that one token's outlier coarsens no other token."""
     return quantize(x, power_of_two_scale(x.abs().amax(1, keepdim=True), "e4m3"))
 
 
@@ -110,7 +104,6 @@ def rebuild_rms_norm(norm: Norm, scale: Tensor, forms: Forms, dtype: torch.dtype
 
 
 def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
-    """The gradients of x (the skip connection's included) and of the weight."""
     normalized, weighted = norm.normalized.float(), grad.float() * norm.weight
     along = (weighted * normalized).mean(1, keepdim=True)
     d_x = (weighted - normalized * along) * norm.rstd + skip_grad
@@ -118,7 +111,6 @@ def norm_backward(grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, 
 
 
 def swiglu(gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
-    """SiLU(gate) * up, and gate and up to save. Each has a scale for each token."""
     gate, up = gate_up.float().chunk(2, dim=1)
     activated, saved = F.silu(gate) * up, cast_tokens(gate_up)
     plain = activated.to(gate_up.dtype) if forms.plain else None
@@ -128,7 +120,6 @@ def swiglu(gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
 def swiglu_backward(
     grad: Tensor, saved: Fp8, scale: Tensor, grad_forms: Forms, forms: Forms, weight: RowScales
 ) -> tuple[Operand, Operand]:
-    """The gradient of gate and up, and SwiGLU's output again, under the one `scale`."""
     gate, up = (saved.data.float() * saved.inverse_scale).chunk(2, dim=1)
     sigmoid = gate.sigmoid()
     slope = sigmoid * (1 + gate * (1 - sigmoid))
@@ -149,7 +140,6 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rotate(qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """Split [batch, time, heads, size] into Q, K and V, and turn Q and K by their positions."""
     q, k, v = qkv.split(heads, dim=2)
     return rotated(q, cos, sin), rotated(k, cos, sin), v.clone()
 
@@ -159,7 +149,6 @@ def rotate_backward(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor, Operand]:
-    """The summed loss, and its gradient. A label of -100 counts for nothing."""
     log_p, counts = logits.float().log_softmax(1), (labels != -100)[:, None]
     loss = F.nll_loss(log_p, labels, reduction="sum")
     grad = log_p.exp_().scatter_add_(1, labels.clamp(min=0)[:, None], -counts.float()).mul_(counts)

@@ -1,12 +1,20 @@
-"""The operations of `emulated_ops`, on real FP8. Each allocates, and launches kernels."""
+"""`Ops` on real FP8. Each operation allocates, and launches kernels.
 
+`matmul` and `norm_backward` are shared with the GPT.
+"""
+
+# `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
+# mypy: no-strict-optional
+
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from helpers.engines.fp8_ops import TRITON_DTYPES, matmul, norm_backward, whole_rows
+from helpers.engines.fp8_ops import TRITON_DTYPES, whole_rows
+from helpers.engines.fp8_ops import matmul as matmul
+from helpers.engines.fp8_ops import norm_backward as norm_backward
 from helpers.engines.fp8_tensors import (
     DTYPES,
     Forms,
@@ -16,13 +24,11 @@ from helpers.engines.fp8_tensors import (
     RowScales,
     constant,
 )
-from helpers.engines.launch import launch
+from helpers.engines.launch import Launcher
 from helpers.llama import kernels
 from helpers.numerics.scaling import dither_shift
 
-__all__ = ["matmul", "norm_backward"]  # the GPT's own
-
-CHUNK = 4096  # tokens whose logits the loss holds at once
+CHUNK = 4096
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
 # Launch shapes, tuned on an H100.
 CAST = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8}
@@ -32,14 +38,14 @@ TOKENS = {"elements": 4096, "num_warps": 4}
 LOGITS = {"ROWS": 128, "COLUMNS": 64, "num_warps": 8}
 
 
-def by_tiles(kernel: Any, shape: dict[str, int], size: Any, *args: Any) -> None:
+def by_tiles(kernel: Launcher, shape: dict[str, int], size: Sequence[int], *args: object) -> None:
     """Launch a program for each tile of a matrix of this size."""
     (height, width), rows, columns = size, shape["ROWS"], shape["COLUMNS"]
     count = -(-height // rows) * -(-width // columns)
-    launch(kernel, count, *args, height, width, rows, columns, num_warps=shape["num_warps"])
+    kernel.launch(count, *args, height, width, rows, columns, num_warps=shape["num_warps"])
 
 
-def stacked(parts: list[Tensor]) -> tuple[Any, tuple[Any, ...]]:
+def stacked(parts: list[Tensor]) -> tuple[Sequence[int], tuple[Tensor | int | None, ...]]:
     """The size of up to three matrices, each below the last, and how a kernel is given them."""
     if len(parts) == 1:
         return parts[0].shape, (parts[0].contiguous(), None, None, None, None)
@@ -50,7 +56,13 @@ def stacked(parts: list[Tensor]) -> tuple[Any, tuple[Any, ...]]:
     return (ends[-1], parts[0].shape[1]), (*pointers, *ends[:-1], *absent)
 
 
-def allocate(like: Tensor, size: Any, fp8: torch.dtype, forms: Forms, dtype: Any = None) -> Any:
+def allocate(
+    like: Tensor,
+    size: Sequence[int],
+    fp8: torch.dtype,
+    forms: Forms,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     height, width = size
     padded = height + -height % 16  # the length of an FP8 matmul's sum
     return (
@@ -60,9 +72,14 @@ def allocate(like: Tensor, size: Any, fp8: torch.dtype, forms: Forms, dtype: Any
     )
 
 
-def operand(rows: Any, columns: Any, plain: Any, scale: Tensor) -> Operand:
-    rows, columns = (None if data is None else Fp8(data, scale) for data in (rows, columns))
-    return Operand(rows, columns, plain)
+def operand(
+    rows: Tensor | None, columns: Tensor | None, plain: Tensor | None, scale: Tensor
+) -> Operand:
+    return Operand(
+        None if rows is None else Fp8(rows, scale),
+        None if columns is None else Fp8(columns, scale),
+        plain,
+    )
 
 
 def floats(like: Tensor, *shape: int) -> Tensor:
@@ -180,7 +197,7 @@ def launch_rotate(qkv: Tensor, parts: list[Tensor], cos: Tensor, sin: Tensor, ba
     tables = cos.contiguous(), sin.contiguous(), cos.shape[0] * time
     block = 1 << (heads - 1).bit_length(), 1 << (size // 2 - 1).bit_length()
     counts = parts[0].shape[2], parts[1].shape[2], size // 2
-    launch(kernels.rotate, batch * time, qkv, *parts, *tables, *counts, back, *block)
+    kernels.rotate.launch(batch * time, qkv, *parts, *tables, *counts, back, *block)
 
 
 def rotate(qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -201,7 +218,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor,
     """The plain gradient takes the logits' own place."""
     height, width = logits.shape
     log_sums, losses = floats(logits, height), floats(logits, height)
-    launch(kernels.token_loss, height, logits, labels, log_sums, losses, width, 8192, num_warps=8)
+    kernels.token_loss.launch(height, logits, labels, log_sums, losses, width, 8192, num_warps=8)
     rows, columns, _ = allocate(logits, logits.shape, E5M2, forms)
     grad = rows, columns, logits if forms.plain else None, constant(2.0**-15, logits.device)
     if any(forms):

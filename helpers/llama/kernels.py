@@ -10,10 +10,15 @@ import triton
 import triton.language as tl
 
 from helpers.engines.kernels import addresses, rounded, store_tile, tile
+from helpers.engines.launch import Launcher
 
 E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
-# The number of tokens changes from batch to batch, and must not cause a new compilation.
-kernel = triton.jit(do_not_specialize=["height", "positions", "b_start", "c_start"])
+
+
+def kernel(function) -> Launcher:
+    """The number of tokens changes from batch to batch, and must not cause a new compilation."""
+    varying = ["height", "positions", "b_start", "c_start"]
+    return Launcher(triton.jit(function, do_not_specialize=varying))
 
 
 @triton.jit

@@ -15,8 +15,11 @@ those two inputs have a scale for each token. A weight has a scale for each row,
 tensor has one scale.
 """
 
+# `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
+# mypy: no-strict-optional
+
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +28,11 @@ from torch import Tensor, nn
 from helpers.engines.derivatives import refuse_second_derivative
 from helpers.engines.fp8_tensors import Fp8, Norm, Operand
 from helpers.families import family_of, part, projections
+from helpers.llama.ops import Ops
 from helpers.llama.projection import Projection
+
+if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
 
 Grads = tuple[Tensor | None, ...]
 
@@ -44,7 +51,9 @@ class NormQKV(torch.autograd.Function):
     """x -> x, QKV. Passing x through lets one kernel add the skip connection's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Projection, eps: float, x: Tensor, *parameters: Tensor) -> Any:
+    def forward(
+        ctx: Any, qkv: Projection, eps: float, x: Tensor, *parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
         normed, norm = qkv.ops.rms_norm(x, parameters[0], eps, qkv.input_forms)
         ctx.qkv = qkv
         ctx.save_for_backward(normed.rows.inverse_scale, *norm, *qkv.parameters)
@@ -66,7 +75,9 @@ class Rotate(torch.autograd.Function):
     """QKV -> Q, K, V, with the rotary position embedding applied to Q and K."""
 
     @staticmethod
-    def forward(ctx: Any, ops: Any, heads: list[int], qkv: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    def forward(
+        ctx: Any, ops: Ops, heads: list[int], qkv: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.ops = ops
         ctx.save_for_backward(cos, sin)
         return ops.rotate(qkv, heads, cos, sin)
@@ -80,7 +91,9 @@ class AddProjection(torch.autograd.Function):
     """x, attended -> x + projection(attended). Attention has saved that input already."""
 
     @staticmethod
-    def forward(ctx: Any, projection: Projection, x: Tensor, attended: Tensor, *_: Tensor) -> Any:
+    def forward(
+        ctx: Any, projection: Projection, x: Tensor, attended: Tensor, *_: Tensor
+    ) -> Tensor:
         rows = projection.ops.cast_tokens(attended)
         ctx.projection = projection
         ctx.save_for_backward(attended, rows.inverse_scale, *projection.parameters)
@@ -130,7 +143,12 @@ class NormMLP(torch.autograd.Function):
 
 
 def fused_layer(
-    layer: nn.Module, ops: Any, x: Tensor, rotary: tuple[Tensor, Tensor], mask: Any, options: Any
+    layer: nn.Module,
+    ops: Ops,
+    x: Tensor,
+    rotary: tuple[Tensor, Tensor],
+    mask: Tensor | None,
+    options: dict[str, Any],
 ) -> Tensor:
     """What transformers' `layer` computes for x [batch, time, width], from its own parameters."""
     family, (batch, time, width) = family_of(layer), x.shape
@@ -153,7 +171,7 @@ def fused_layer(
     return torch.ops.aten._unsafe_view(x, (batch, time, width))  # FSDP cannot hook a true view
 
 
-def normalize_heads(norms: list[Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def normalize_heads(norms: list["LlamaRMSNorm"], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Qwen3 has an RMSNorm over each head of Q and of K."""
     with torch.autocast(q.device.type, enabled=False):
         q, k = (
@@ -163,7 +181,14 @@ def normalize_heads(norms: list[Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor
     return torch.cat([q, k, v], dim=2)
 
 
-def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Tensor:
+def attend(
+    module: "LlamaAttention",
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
     """The KV cache and attention are transformers' own, in whichever variant the model uses."""
     for name in "cache", "past_key_values":  # its name depends on the release
         if (cache := options.pop(name, None)) is not None:

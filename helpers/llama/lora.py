@@ -4,18 +4,21 @@ An adapter adds `scaling * x @ A.T @ B.T` to its layer's output. Autograd would 
 16 bits. Here the layer recomputes x, as it does for its weights. No adapter is rounded to FP8.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import Linear as LoraLinear
 
-def is_lora(module: nn.Module) -> bool:
+
+def is_lora(module: nn.Module) -> TypeGuard["LoraLinear"]:
     kind = type(module)
     return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
 
 
-def base_of(module: Any) -> Any:
+def base_of(module: nn.Module) -> Any:
     """The `nn.Linear` itself, from under peft's wrapper if it has one."""
     return module.base_layer if is_lora(module) else module
 
@@ -28,7 +31,7 @@ class Adapter(NamedTuple):
     outputs: slice  # its columns, in the output of a whole `Projection`
 
 
-def adapters_of(module: Any, outputs: slice) -> list[Adapter]:
+def adapters_of(module: nn.Module, outputs: slice) -> list[Adapter]:
     """The adapters that peft's own forward would apply now."""
     if not is_lora(module):
         return []

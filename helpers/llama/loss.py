@@ -8,6 +8,9 @@ The two gradient matmuls lose little in FP8. The logits lose more, since the sof
 their error, so they have a switch of their own.
 """
 
+# `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
+# mypy: no-strict-optional
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +19,14 @@ from torch import Tensor
 
 from helpers.engines.derivatives import refuse_second_derivative
 from helpers.engines.fp8_tensors import Forms, Fp8, constant
+from helpers.llama.ops import Ops
 
 
 @dataclass
 class Head:
     """The head's weight, in the forms that its three matmuls read."""
 
-    ops: Any
+    ops: Ops
     fp8_logits: bool
     fp8_grads: bool
 
@@ -34,11 +38,11 @@ class Head:
         if self.fp8_grads and needs[0]:  # this copy has one scale: no logit is computed from it
             self.columns = self.ops.cast(self.plain, Forms(columns=True)).columns
 
-    def chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Any, Any]:
+    def chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """These tokens' summed loss, and its gradients."""
         ops, (needs_x, needs_weight) = self.ops, self.needs
         forms = Forms(rows=self.fp8_logits, columns=self.fp8_grads and needs_weight)
-        x8: Any = ops.cast(x, forms) if any(forms) else None
+        x8 = ops.cast(x, forms) if any(forms) else None
         if self.fp8_logits:
             logits = ops.matmul(x8.rows, self.rows, x.dtype, fast_accum=True)
         else:

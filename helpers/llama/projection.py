@@ -1,15 +1,24 @@
 """Linear layers that share an input, run as one FP8 matmul, with their biases and LoRA adapters."""
 
-from typing import Any
+# `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
+# mypy: no-strict-optional
+
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from helpers.engines.fp8_tensors import Forms, Fp8, Operand, RowScales
 from helpers.llama.lora import adapters_of, base_of, stacks
+from helpers.llama.ops import Ops
 
 
-def full_weight(linear: Any) -> Tensor:
+class Storable(Protocol):
+    weight: Tensor
+    original_weight: Tensor  # only while the weight is stored in FP8
+
+
+def full_weight(linear: Storable) -> Tensor:
     """The weight's values. A layer that is stored in FP8 holds them on the CPU."""
     if linear.weight.dtype != torch.uint8:
         return linear.weight
@@ -36,7 +45,7 @@ class Projection:
     The parameters stay where they are, under their own names. Casting them to FP8 stacks them.
     """
 
-    def __init__(self, ops: Any, *modules: nn.Module) -> None:
+    def __init__(self, ops: Ops, *modules: nn.Module) -> None:
         self.ops, self.biases, self.heights = ops, [], []
         linears, adapters, start = [base_of(module) for module in modules], [], 0
         for module, linear in zip(modules, linears, strict=True):
@@ -66,7 +75,7 @@ class Projection:
         codes = joined(self.weights, self.share)
         return codes.view(torch.float8_e4m3fn).view(sum(self.heights), -1)
 
-    def output(self, x: Any, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
+    def output(self, x: Operand, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
         """X @ W.T. With a `residual` to add it to, X has a scale for each token."""
         if self.stored:
             weight = Fp8(self.stored_codes(), self.scales)
@@ -91,7 +100,7 @@ class Projection:
     def cast_gradient(self, out_grad: Tensor) -> Operand:
         return self.ops.cast_gradient(out_grad, self.grad_forms, self.row_scales())
 
-    def input_grad(self, grad: Any, dtype: torch.dtype) -> Tensor:
+    def input_grad(self, grad: Operand, dtype: torch.dtype) -> Tensor:
         """G @ W. Casting the weights again is cheap, and saves keeping a copy of every one."""
         if self.stored:
             transposed = self.ops.transpose(self.stored_codes())
@@ -102,7 +111,7 @@ class Projection:
             adapter.add_input_grad(grad.plain, d_x)
         return d_x
 
-    def parameter_grads(self, grad: Any, x: Any) -> list[Tensor | None]:
+    def parameter_grads(self, grad: Operand, x: Operand) -> list[Tensor | None]:
         """G.T @ X, and the rest, in the order of `parameters`. Call it after `input_grad`."""
         grads: list[Tensor | None] = [None] * len(self.weights)
         if self.trains:

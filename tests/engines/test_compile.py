@@ -11,6 +11,7 @@ from launches import noting_launches
 
 import helpers
 from helpers.engines.fp8_tensors import Forms, RowScales
+from helpers.engines.launch import Launcher
 
 triton = pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
 CAPABILITIES = [89, 90, 100]
@@ -73,7 +74,8 @@ def test_no_kernel_is_left_out(launches):
     for path in ROOT.glob("helpers/**/*.py"):
         if re.search(r"\bjit\b", path.read_text(encoding="utf-8")):
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-            functions |= {f for f in vars(module).values() if isinstance(f, triton.JITFunction)}
+            found = [f.kernel if isinstance(f, Launcher) else f for f in vars(module).values()]
+            functions |= {f for f in found if isinstance(f, triton.JITFunction)}
     reached = set(launches)
     for _ in functions:
         source = "".join(function.src for function in reached)

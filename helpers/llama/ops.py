@@ -1,0 +1,72 @@
+"""The operations that a fused layer and its loss are written in."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand, RowScales
+
+
+class Ops(Protocol):
+    """The modules `gpu_ops` and `emulated_ops` both have these."""
+
+    CHUNK: int  # tokens whose logits the loss holds at once
+
+    def matmul(self, a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
+        """a @ b.T. `fast_accum` allows a faster and less exact sum."""
+
+    def matmul_add(self, residual: Tensor, a: Fp8, b: Fp8) -> Tensor:
+        """residual + a @ b.T, where `a` has a scale for each token, and `b` one for each row."""
+
+    def cast(self, x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
+        """E4M3 under one scale: its own, unless it is given."""
+
+    def cast_gradient(self, grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
+        """The gradient of a layer's output in E5M2. Its rows carry that layer's weight scales."""
+
+    def cast_weights(self, parts: list[Tensor]) -> Fp8:
+        """The parts, one below the other, in E4M3 with a scale for each row."""
+
+    def transposed_weights(self, parts: list[Tensor], scales: Tensor) -> Tensor:
+        """The transpose of the values that `cast_weights` gave with these scales."""
+
+    def transpose(self, codes: Tensor) -> Tensor:
+        """The transpose of a matrix that is in E4M3 already."""
+
+    def cast_tokens(self, x: Tensor) -> Fp8:
+        """E4M3 with a scale for each token, so that one token's outlier coarsens no other token."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, forms: Forms) -> tuple[Operand, Norm]:
+        """RMSNorm(x) in E4M3 under one scale, and what to save for backward."""
+
+    def rebuild_rms_norm(
+        self, norm: Norm, scale: Tensor, forms: Forms, dtype: torch.dtype
+    ) -> Operand:
+        """The output of `rms_norm` again, from what it saved."""
+
+    def norm_backward(self, grad: Tensor, skip_grad: Tensor, norm: Norm) -> tuple[Tensor, ...]:
+        """The gradients of x (the skip connection's included) and of the weight."""
+
+    def swiglu(self, gate_up: Tensor, forms: Forms) -> tuple[Operand, Fp8]:
+        """SiLU(gate) * up, and gate and up to save. Each has a scale for each token."""
+
+    def swiglu_backward(
+        self,
+        grad: Tensor,
+        saved: Fp8,
+        scale: Tensor,
+        grad_forms: Forms,
+        forms: Forms,
+        weight: RowScales,
+    ) -> tuple[Operand, Operand]:
+        """The gradient of gate and up, and SwiGLU's output again, under the one `scale`."""
+
+    def rotate(self, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """Split [batch, time, heads, size] into Q, K and V, and turn Q and K by their positions."""
+
+    def rotate_backward(self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The gradient of `rotate`'s input, from the gradients of Q, K and V."""
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor, Operand]:
+        """The summed loss, and its gradient. A label of -100 counts for nothing."""
