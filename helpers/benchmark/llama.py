@@ -5,9 +5,10 @@ keeps the residual stream in BF16. None uses a CUDA graph, since few fine-tunes 
 """
 
 import importlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +22,20 @@ from helpers.hub import quiet_transformers
 from helpers.numerics.recipes import Recipe
 from helpers.training.lean import lean_optimizer
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, PreTrainedModel
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-def need(module: str, package: str) -> Any:
+
+def need(module: str, package: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UnavailableError(f"{error}. Run: pip install {package}") from None
 
 
-def config_of(size: LlamaSize) -> Any:
+def config_of(size: LlamaSize) -> "LlamaConfig":
     with quiet_transformers() as transformers:
         return transformers.LlamaConfig(
             vocab_size=size.vocabulary,
@@ -44,13 +50,13 @@ def config_of(size: LlamaSize) -> Any:
         )
 
 
-def random_llama(size: LlamaSize, device: str = "cuda") -> Any:
+def random_llama(size: LlamaSize, device: str = "cuda") -> "LlamaForCausalLM":
     with quiet_transformers() as transformers, torch.device(device):
         dtype = torch.float32 if size.weights == "fp32" else torch.bfloat16
         return transformers.AutoModelForCausalLM.from_config(config_of(size), dtype=dtype).train()
 
 
-def first_weights(size: LlamaSize) -> Any:
+def first_weights(size: LlamaSize) -> "LlamaForCausalLM":
     """A random Llama whose layers add little to the residual stream.
 
     As transformers draws it, a deep one amplifies every rounding error. Its FP8 gradients are then
@@ -64,7 +70,7 @@ def first_weights(size: LlamaSize) -> Any:
     return llama
 
 
-def with_lora(model: Any, rank: int) -> Any:
+def with_lora(model: "PreTrainedModel", rank: int) -> "PeftModel":
     peft = need("peft", "peft")
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     return peft.get_peft_model(model, settings)
@@ -73,7 +79,9 @@ def with_lora(model: Any, rank: int) -> Any:
 class TELayer(nn.Module):
     """`te.TransformerLayer` with a decoder layer's weights, in that layer's place."""
 
-    def __init__(self, source: Any, name: str, size: LlamaSize, angles: Tensor) -> None:
+    def __init__(
+        self, source: "LlamaDecoderLayer", name: str, size: LlamaSize, angles: Tensor
+    ) -> None:
         super().__init__()
         self.angles = angles
         self.layer = need("transformer_engine.pytorch", "transformer-engine").TransformerLayer(
@@ -102,11 +110,11 @@ class TELayer(nn.Module):
             weight.data.copy_(torch.cat([part.data for part in parts.values()]))
             weight.stacks = {each: len(part) for each, part in parts.items()}
 
-    def forward(self, x: Tensor, **_: Any) -> Tensor:
+    def forward(self, x: Tensor, **_: object) -> Tensor:
         return self.layer(x, rotary_pos_emb=self.angles)
 
 
-def use_te(body: Any, size: LlamaSize) -> Callable[[], AbstractContextManager[object]]:
+def use_te(body: "LlamaModel", size: LlamaSize) -> Callable[[], AbstractContextManager[object]]:
     """Replace the layers. Returns what must surround each forward pass."""
     choose("fp8", "te")
     from helpers.engines.te import te, te_recipe
@@ -122,9 +130,11 @@ def use_te(body: Any, size: LlamaSize) -> Callable[[], AbstractContextManager[ob
 class LlamaStep:
     """Call it with token ids, and again as labels: forward, backward, the optimizer, the loss."""
 
-    def __init__(self, size: LlamaSize, case: Case, backend: Any = "inductor") -> None:
+    def __init__(
+        self, size: LlamaSize, case: Case, backend: str | Callable[..., object] = "inductor"
+    ) -> None:
         self.model = llama = first_weights(size)
-        self.context: Any = nullcontext
+        self.context: Callable[[], AbstractContextManager[object]] = nullcontext
         body = llama.model
         if case.engine == "te":
             self.context = use_te(body, size)
@@ -139,8 +149,15 @@ class LlamaStep:
             self.model = with_lora(llama, size.lora_rank)
         if case.engine == "fused":
             # Every case trains the weights in the size's own dtype.
-            options: Any = {"keep_head": HEADS[case.head], "store_frozen": bool(size.lora_rank)}
-            convert(self.model, "fp8", "fused", fuse=True, masters=False, **options)
+            convert(
+                self.model,
+                "fp8",
+                "fused",
+                keep_head=HEADS[case.head],
+                fuse=True,
+                store_frozen=bool(size.lora_rank),
+                masters=False,
+            )
         else:
             body.embed_tokens.register_forward_hook(lambda _, __, out: out.bfloat16())
             chunk_loss(llama, "fused")
@@ -174,15 +191,23 @@ class LlamaStep:
         return loss.detach()
 
 
-def fp32_llama(size: LlamaSize) -> Any:
+def fp32_llama(size: LlamaSize) -> "LlamaForCausalLM | PeftModel":
     """The model with none of `LlamaStep`'s changes. It recomputes, to fit in memory."""
     llama = first_weights(size)
     llama.gradient_checkpointing_enable()
     return (with_lora(llama, size.lora_rank) if size.lora_rank else llama).float()
 
 
-def stop_measuring() -> None:
-    """Break the fused layer, in this process: its gradients get a scale of 1, and underflow."""
+@contextmanager
+def unscaled_gradients() -> Iterator[None]:
+    """Break the fused layer for a while: its gradients get a scale of 1, and underflow."""
     from helpers.llama import gpu_ops
 
-    vars(gpu_ops)["measure"] = lambda x, *_: x.new_ones((), dtype=torch.float32)
+    def one(x: Tensor, dtype: torch.dtype, token_scale: Tensor | None = None) -> Tensor:
+        return x.new_ones((), dtype=torch.float32)
+
+    measure, gpu_ops.measure = gpu_ops.measure, one
+    try:
+        yield
+    finally:
+        gpu_ops.measure = measure

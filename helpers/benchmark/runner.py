@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from typing import Any
 
+from helpers.benchmark import Row
 from helpers.benchmark.worker import READY, ROW, Job
 
 COMMAND = [sys.executable, "-m", "helpers.benchmark.worker"]
@@ -19,13 +19,9 @@ ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 class Worker:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self.job, self.cleanup = job, cleanup
-        self.start()
-
-    def start(self) -> None:
-        job, cleanup = self.job, self.cleanup
+        self.job = job
         self.ready = False  # for a turn
-        self.row: dict[str, Any] | None = None
+        self.row: Row | None = None
         self.log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self.process = subprocess.Popen(
             [*COMMAND, json.dumps(asdict(job))],
@@ -49,17 +45,13 @@ class Worker:
                 break
         return False
 
-    def take_turn(self, **changes: Any) -> dict[str, Any]:
+    def take_turn(self, **changes: object) -> Row:
         """Measure now. A worker that has no result to give repeats why."""
         if self.ready and self.process.stdin:
-            earlier, self.row = self.row, None
+            self.row = None
             with suppress(BrokenPipeError):
                 os.write(self.process.stdin.fileno(), f"{json.dumps(changes)}\n".encode())
             self.listen()
-            if earlier and not self.row and not self.process.wait():  # it takes one turn only
-                self.start()
-                self.listen()
-                return self.take_turn(**changes)
         if self.row is None:
             code = self.process.wait()
             self.log.seek(0)
@@ -71,9 +63,8 @@ class Worker:
         known |= {"layers": size.layers, "batch": size.batch, "context": size.context}
         return known | dict.fromkeys(["step_ms", "peak_mib", "loss"]) | self.row
 
-    def finish(self, ready: bool = True, **changes: Any) -> dict[str, Any]:
+    def finish(self, **changes: object) -> Row:
         """A last turn."""
-        self.ready &= ready
         row = self.take_turn(**changes)
         self.process.kill()  # its memory must be free before the next case starts
         self.process.wait()
@@ -89,7 +80,7 @@ def workers(jobs: Sequence[Job], together: int, cleanup: ExitStack) -> Iterator[
         yield from started
 
 
-def run_jobs(jobs: Sequence[Job], together: int = 1) -> Iterator[dict[str, Any]]:
+def run_jobs(jobs: Sequence[Job], together: int = 1) -> Iterator[Row]:
     """A row for each job, from one turn on the GPU."""
     with ExitStack() as cleanup:
         yield from map(Worker.finish, workers(jobs, together, cleanup))

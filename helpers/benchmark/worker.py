@@ -12,15 +12,16 @@ import math
 import statistics
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from helpers.analysis.measure import kernel_times, kind_of
+from helpers.benchmark import Row
 from helpers.benchmark.cases import CASES, LLAMA_CASES, REFERENCE, TE_SPLIT, Case, LlamaSize
 from helpers.benchmark.gradients import Samples, sampling
-from helpers.benchmark.llama import LlamaStep, fp32_llama, stop_measuring
+from helpers.benchmark.llama import LlamaStep, fp32_llama, unscaled_gradients
 from helpers.data.batches import Batch
 from helpers.errors import OutOfMemoryError, UnavailableError, explain_out_of_memory
 from helpers.hardware.choice import choose
@@ -53,7 +54,7 @@ def wait_for_turn() -> None:
         sys.exit("The benchmark was stopped.")
 
 
-def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> object:
     """torch.compile's own backend, pausing before the first run, in which it tunes its kernels."""
     from torch._inductor.compile_fx import compile_fx
 
@@ -106,8 +107,6 @@ def make_step(size: Size | LlamaSize, case: Case) -> TrainStep | LlamaStep:
     if isinstance(size, LlamaSize) or not case.compile:
         wait_for_turn()  # a GPT is compiled whole, and waits when that is done
     if isinstance(size, LlamaSize):
-        if not case.scaled:
-            stop_measuring()
         return LlamaStep(size, case, compile_then_wait)
     model = make_model(replace(size, dropout=0.0), case)
     step = TrainStep(model, optimizer=case.optimizer, clip=None, graph=case.graph)
@@ -152,7 +151,7 @@ def prepare(size: Size | LlamaSize, case: Case | None, cap_gib: float | None) ->
     return batch
 
 
-def measure(job: Job) -> dict[str, Any]:
+def measure(job: Job) -> Row:
     if job.case == REFERENCE:
         batch = prepare(job.size, None, job.cap_gib)
         wait_for_turn()
@@ -160,6 +159,12 @@ def measure(job: Job) -> dict[str, Any]:
     case = (LLAMA_CASES if isinstance(job.size, LlamaSize) else CASES | TE_SPLIT)[job.case]
     batch = prepare(job.size, case, job.cap_gib)
     step = make_step(job.size, case)
+    broken_llama = isinstance(step, LlamaStep) and not case.scaled
+    with unscaled_gradients() if broken_llama else nullcontext():
+        return time_steps(job, case, step, batch)
+
+
+def time_steps(job: Job, case: Case, step: TrainStep | LlamaStep, batch: Batch) -> Row:
     if case.scaled:
         step.prime(*batch)
     torch.cuda.empty_cache()
@@ -211,7 +216,8 @@ def time_by_kind(kernels: list[tuple[str, float]]) -> dict[str, float]:
     return {kind: total / 1000 for kind, total in microseconds.items()}
 
 
-def main(arguments: dict[str, Any]) -> None:
+def main(job_as_json: str) -> None:
+    arguments = json.loads(job_as_json)
     shape = arguments.pop("size")
     job = Job((LlamaSize if "name" in shape else Size)(**shape), **arguments)
     while True:
@@ -230,4 +236,4 @@ def main(arguments: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(sys.argv[1])

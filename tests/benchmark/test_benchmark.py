@@ -99,13 +99,6 @@ def test_a_baseline_that_crashes_leaves_the_cases_without_ratios(bench):
     ]
 
 
-def test_a_worker_that_ends_after_one_turn_is_started_again(bench, monkeypatch):
-    """The first release's worker did, and `runner.COMMAND` may name one like it."""
-    monkeypatch.setitem(globals(), "WORKER", WORKER + "    break")
-    assert bench("--cases", "fp8-fused", "fp32") == 0
-    assert bench.turns().count("bf16-compiled") == 3 and bench.rows()["fp32"]["speedup"] == 1.25
-
-
 def test_a_split_run_adds_rows_and_times_the_baseline_again(bench):
     bench("--cases", "fp8-fused")
     bench("--cases", "fp32")

@@ -99,3 +99,14 @@ def test_the_fp32_llama_starts_from_the_weights_of_the_cases(settings, monkeypat
 def test_only_the_broken_cases_go_without_scales():
     for cases in CASES, LLAMA_CASES:
         assert [name for name, case in cases.items() if not case.scaled] == ["fp8-broken"]
+
+
+def test_the_fused_layer_is_broken_only_for_a_while():
+    pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
+    from helpers.llama import gpu_ops
+
+    measure = gpu_ops.measure
+    with pytest.raises(KeyError), llama.unscaled_gradients():
+        assert gpu_ops.measure(torch.full((2, 2), 1e-9), torch.float8_e5m2) == 1
+        raise KeyError
+    assert gpu_ops.measure is measure
