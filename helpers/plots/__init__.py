@@ -1,7 +1,6 @@
 """The look of the course's figures and tables. Each topic's own plots have a module here."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -59,7 +58,9 @@ def use_style() -> None:
     )
 
 
-def table(rows: Any, caption: str, formats: Mapping[str, str] | None = None) -> None:
+def table(
+    rows: pd.DataFrame | Iterable[object], caption: str, formats: Mapping[str, str] | None = None
+) -> None:
     """Show a DataFrame, or a list of dicts, under a caption that says what ran and where.
 
     `formats` maps a column to a pattern such as "{:.1%}". Other floats get four digits.
@@ -79,7 +80,7 @@ def table(rows: Any, caption: str, formats: Mapping[str, str] | None = None) -> 
     )
 
 
-def cell_text(value: Any, pattern: str | None) -> str:
+def cell_text(value: object, pattern: str | None) -> str:
     if isinstance(value, str):
         return value
     if value is None or value != value:

@@ -115,12 +115,12 @@ def throughput(results: Sequence[Result]) -> None:
     plt.show()
 
 
-def histogram(ax: Axes, x: Tensor, limits: tuple[float, float], **style: Any) -> None:
+def histogram(ax: Axes, x: Tensor, limits: tuple[float, float], **style: object) -> None:
     """The share of the nonzero values of `x` in each half-octave of magnitude."""
     sizes = x.detach().cpu().abs().flatten().numpy()
     edges = 2 ** np.arange(np.log2(limits[0]), np.log2(limits[1]), 0.5)
     shares = 100 * np.histogram(sizes, edges)[0] / np.count_nonzero(sizes)
-    ax.stairs(shares, edges, **{"fill": True, "alpha": 0.6, **style})
+    ax.stairs(shares, edges, fill=True, alpha=0.6).set(**style)
     ax.set(xscale="log", xlim=limits, ylabel="% of values")
 
 

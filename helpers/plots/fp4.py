@@ -55,16 +55,15 @@ def curves(rows: Sequence[Row], title: str) -> None:
     plt.show()
 
 
-def label_gaps(ax: Axes, axis: str) -> None:
+def widen_small_gaps(ax: Axes) -> None:
     """Go logarithmic where one failed run would flatten all the others."""
-    low, high = getattr(ax.dataLim, f"interval{axis}")
-    ax.set(**{f"{axis}label": "extra loss (%)"})
+    low, high = ax.dataLim.intervalx
     if high > 10:
-        getattr(ax, f"set_{axis}scale")("symlog", linthresh=2, linscale=1.5)
+        ax.set_xscale("symlog", linthresh=2, linscale=1.5)
         limits = min(1.3 * low, 0) - 0.2, 1.3 * high
         ticks = [t for t in (-5, -2, -1, 0, 1, 2, 5, 10, 20, 50, 100) if limits[0] < t < limits[1]]
-        getattr(ax, f"set_{axis}ticks")(ticks, map(str, ticks))
-        ax.set(**{f"{axis}lim": limits, f"{axis}label": "extra loss (%), logarithmic above 2"})
+        ax.set_xticks(ticks, map(str, ticks))
+        ax.set_xlim(limits)
 
 
 def outliers(peaks: Mapping[str, float], x: Tensor, layer: str, title: str) -> None:
@@ -157,20 +156,15 @@ def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
     figure, ax = plt.subplots(figsize=(7.5, 3.3))
     bf16 = 100 * (1 / (1 + formats.gap["nvfp4"]) - 1)
     ax.axvline(bf16, color=COLORS["bf16"], linestyle="--")
-    intervals(ax, remedies, "nvfp4")
-    ax.secondary_xaxis("top").set_xticks([bf16, 0], ["BF16", "NVFP4, all four remedies"])
-    ax.set(title="", xlabel="final loss against NVFP4's (%), with 95% intervals")
-    figure.suptitle(title, wrap=True)
-    plt.show()
-
-
-def intervals(ax: Axes, frame: pd.DataFrame, baseline: str) -> None:
-    for place, (case, row) in enumerate(frame.iterrows()):
+    for place, (case, row) in enumerate(remedies.iterrows()):
         gap, low, high = 100 * row[["gap", "low", "high"]]
         color = color_of(str(case))
         ax.errorbar(gap, place, xerr=[[gap - low], [high - gap]], fmt="o", color=color, capsize=3)
-    ax.axvline(0, color=COLORS[baseline], linewidth=0.8)
-    ax.set_yticks(range(len(frame)), [NAMES[case] for case in frame.index])
-    ax.set_title(f"Against {NAMES[baseline]}, with 95% intervals")
-    label_gaps(ax, "x")
-    ax.set_ylim(len(frame) - 0.5, -0.5)
+    ax.axvline(0, color=COLORS["nvfp4"], linewidth=0.8)
+    ax.set_yticks(range(len(remedies)), [NAMES[case] for case in remedies.index])
+    widen_small_gaps(ax)
+    ax.set_ylim(len(remedies) - 0.5, -0.5)
+    ax.secondary_xaxis("top").set_xticks([bf16, 0], ["BF16", "NVFP4, all four remedies"])
+    ax.set_xlabel("final loss against NVFP4's (%), with 95% intervals")
+    figure.suptitle(title, wrap=True)
+    plt.show()

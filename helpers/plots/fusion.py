@@ -131,7 +131,7 @@ def saved(result: Result) -> None:
     """What is kept for the backward pass, by precision."""
     rows = key_rows(result)
     figure, ax = plt.subplots(figsize=(7.5, 1.8 + 0.4 * len(rows)))
-    legend: dict[str, Any] = {}
+    legend: dict[str, Patch] = {}
     for y, row in enumerate(rows):
         sizes: dict[tuple[bool, str], float] = defaultdict(float)
         for tensor in row["saved"]:
@@ -143,7 +143,7 @@ def saved(result: Result) -> None:
                 bar = ax.barh(y, mib, 0.72, left=start, color=color, alpha=alpha)
                 ink = "black" if weight else "white"
                 ax.bar_label(bar, fmt="{:.0f}", label_type="center", color=ink)
-                legend[f"{precision} {'copies of weights' if weight else 'activations'}"] = bar
+                legend[f"{precision} {'copies of weights' if weight else 'activations'}"] = bar[0]
                 start += mib
     label_rows(ax, rows)
     ax.set_xlabel("saved for the backward pass (MiB)")
@@ -154,16 +154,16 @@ def saved(result: Result) -> None:
 
 # The MLP's forward pass: a kernel's name, or a tensor as (bytes / width, precision, its fate).
 X, HIDDEN, OUT = (2, "bf16", "saved"), (8, "bf16", "saved"), (2, "bf16", "passing")
-FLOWS: dict[str, list[Any]] = {
-    "FP8 with te.Linear: each cast is one more trip through memory": [
-        *[X, "norm", OUT, "cast\namax", (1, "fp8", "saved"), "matmul", HIDDEN, "GELU"],
-        *[(8, "bf16", "passing"), "cast\namax", (4, "fp8", "saved"), "matmul", OUT],
-    ],
-    "FP8 with te.LayerNormMLP: two BF16 tensors are never written": [
-        *[X, "norm + cast + amax", (2, "bf16", "gone"), None, (1, "fp8", "saved"), "matmul"],
-        *[HIDDEN, "GELU + cast + amax", (8, "bf16", "gone"), None, (4, "fp8", "saved")],
-        *["matmul", OUT],
-    ],
+FLOWS: dict[str, tuple[str | tuple[int, str, str] | None, ...]] = {
+    "FP8 with te.Linear: each cast is one more trip through memory": (
+        *(X, "norm", OUT, "cast\namax", (1, "fp8", "saved"), "matmul", HIDDEN, "GELU"),
+        *((8, "bf16", "passing"), "cast\namax", (4, "fp8", "saved"), "matmul", OUT),
+    ),
+    "FP8 with te.LayerNormMLP: two BF16 tensors are never written": (
+        *(X, "norm + cast + amax", (2, "bf16", "gone"), None, (1, "fp8", "saved"), "matmul"),
+        *(HIDDEN, "GELU + cast + amax", (8, "bf16", "gone"), None, (4, "fp8", "saved")),
+        *("matmul", OUT),
+    ),
 }
 
 

@@ -6,13 +6,11 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, LogNorm
-from matplotlib.patches import Patch
+from matplotlib.colors import LogNorm
 from matplotlib.ticker import StrMethodFormatter
 
 from helpers import plots
 from helpers.plots import COLORS, NEUTRALS
-from helpers.plots.drawings.serving import decisions as decisions
 from helpers.recorded import Result
 from helpers.serving.scores import Score
 
@@ -85,21 +83,6 @@ def sensitivity(scans: Mapping[str, pd.Series], title: str) -> None:
     plt.show()
 
 
-def mending(rows: Sequence[Mapping], title: str) -> None:
-    """Rows of scheme, kept, mb, kl and error: quality against size as layers go back to BF16."""
-    _, ax = plt.subplots(figsize=(8, 3.8))
-    for scheme, group in pd.DataFrame(rows).groupby("scheme", sort=False):
-        ax.errorbar(group["mb"], group["kl"], 2 * group["error"], lw=1.2, **dot(scheme))
-        for row in group.itertuples():
-            text = f"{row.kept} kept" if row.kept else scheme
-            label = ax.annotate(text, (row.mb, row.kl), (5, 5), textcoords="offset points")
-            label.set(size=9, color=color(scheme), weight="normal" if row.kept else "bold")
-    ax.set(yscale="log", xlabel="weights (MB)", ylabel="KL divergence (nats a token)", title=title)
-    ax.margins(0.1)
-    ax.grid()
-    plt.show()
-
-
 def roofline(times: pd.DataFrame, predicted: pd.DataFrame, result: Result) -> None:
     """Measured and predicted microseconds, by tokens (rows) and precision (columns)."""
     _, ax = plt.subplots(figsize=(7.5, 3.8))
@@ -167,31 +150,4 @@ def value(per_gpu: pd.DataFrame, per_dollar: pd.DataFrame, title: str) -> None:
     grouped_bars(ax, cost.rename(labels), "{:.2f}")
     ax.set(title=title, ylabel="USD for a million generated tokens")
     ax.legend(fontsize=10)
-    plt.show()
-
-
-def cheapest(per_gpu: pd.DataFrame, prices: Mapping[str, float], title: str) -> None:
-    """Which GPU gives most tokens a dollar at any prices, as each further precision is allowed."""
-    figure, axes = plt.subplots(1, per_gpu.shape[1], figsize=(10, 3.3), sharex=True, sharey=True)
-    here = prices["A100"] / prices["H100"], prices["B200"] / prices["H100"]
-    right, top = max(0.7, 1.1 * here[0]), max(6, 1.1 * here[1])
-    x, y = np.meshgrid(np.linspace(0.01, right, 400), np.linspace(0.01, top, 400))
-    shades = {"A100": "#e3dfb0", "H100": "#c9c4e3", "B200": "#e6c3d3"}
-    for ax, (name, rate) in zip(axes, per_gpu.cummax(axis=1).items(), strict=True):
-        winner = np.argmax([rate["A100"] / x, rate["H100"] + 0 * x, rate["B200"] / y], axis=0)
-        colors = ListedColormap(list(shades.values()))
-        area = {"extent": (0, right, 0, top), "origin": "lower", "aspect": "auto"}
-        ax.imshow(winner, colors, vmin=0, vmax=2, interpolation="nearest", **area)
-        for index, gpu in enumerate(shades):
-            if (won := winner == index).mean() > 0.04:
-                # Towards the region's own corner, which keeps the name clear of the star.
-                height = np.quantile(y[won], 0.15 if gpu == "B200" else 0.6)
-                ax.text(x[won].mean(), height, gpu, ha="center", va="center", size=9)
-        (star,) = ax.plot(*here, "k*", ms=10, label="the prices above")
-        ax.set_title(f"{name} only" if ax is axes[0] else f"{name} too", color=color(name))
-    axes[0].set_ylabel("B200's price ÷ H100's")
-    figure.supxlabel("A100's price ÷ H100's", size=10)
-    patches = [Patch(color=shade, label=gpu) for gpu, shade in shades.items()]
-    figure.legend(handles=[*patches, star], loc="outside right center")
-    figure.suptitle(title)
     plt.show()

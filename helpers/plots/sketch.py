@@ -3,8 +3,6 @@
 A drawing has its own white background, so it reads the same in a light and in a dark theme.
 """
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 from matplotlib.colors import to_rgba
 from matplotlib.patches import Rectangle
@@ -26,10 +24,9 @@ class Sketch:
         self.axes.add_patch(Rectangle(corner, *size, fc=to_rgba(color, 0.2), ec=color, lw=1.5))
         self.text(at, text)
 
-    def text(self, at: Point, text: str, **style: Any) -> None:
-        centred: dict[str, Any] = {"ha": "center", "va": "center"}
-        self.axes.text(*at, text, **centred | style)
+    def text(self, at: Point, text: str, **style: object) -> None:
+        self.axes.text(*at, text, ha="center", va="center").set(**style)
 
-    def arrow(self, start: Point, end: Point, **style: Any) -> None:
+    def arrow(self, start: Point, end: Point, **style: object) -> None:
         line = {"arrowstyle": "-|>", "color": "black", "shrinkA": 0, "shrinkB": 0}
         self.axes.annotate("", end, start, arrowprops=line | style)

@@ -49,8 +49,8 @@ def paired(rows: Sequence[Row], title: str) -> None:
     left.legend()
 
     spread = 100 * (bf16.max(0) / bf16.min(0) - 1)
-    band: dict[str, Any] = {"color": COLORS["bf16"], "alpha": 0.2, "linewidth": 0}
-    right.fill_between(steps, -spread, spread, label="± the widest gap between bf16 seeds", **band)
+    band = right.fill_between(steps, -spread, spread, color=COLORS["bf16"], alpha=0.2, linewidth=0)
+    band.set_label("± the widest gap between bf16 seeds")
     lines = right.plot(steps, 100 * (fp8 / bf16 - 1).T, ".-", color=COLORS["fp8"], lw=1, ms=4)
     lines[0].set_label("fp8 against bf16 with the same seed")
     right.axhline(0, color=COLORS["bf16"], linewidth=0.8)

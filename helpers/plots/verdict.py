@@ -1,10 +1,10 @@
 """Figures and tables for notebook 10."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from helpers.assessment.layer_errors import LIMITS
@@ -59,7 +59,7 @@ def forecast_errors(found: pd.DataFrame, measured: Result) -> None:
     table(found[list(formats)].reset_index(), f"Forecast, and {measured.label}", formats)
 
 
-def speed_by_step(speeds: Mapping[str, Mapping[int, float]], title: str) -> Any:
+def speed_by_step(speeds: Mapping[str, Mapping[int, float]], title: str) -> Axes:
     """A line for each model, against the tokens in a step."""
     _, ax = plt.subplots(figsize=(8, 3.4))
     styles = "-", "--", "-.", ":", "-"
@@ -85,18 +85,8 @@ def losses(runs: Mapping[str, Sequence[float]], title: str) -> None:
     plt.show()
 
 
-def speedups(estimates: Mapping[str, Mapping[int, float]], measured: Result) -> None:
-    """Estimated speed against the size of a step, with what was really measured on top."""
-    ax = speed_by_step(estimates, f"Lines: estimated. Dots: with TE, {measured.label}")
-    rows = ratios(measured)
-    for name, color in zip(estimates, NEUTRALS, strict=False):
-        own = rows[rows["model"] == name]
-        ax.plot(own["tokens"], own["speed, TE"], "o", color=color)
-    plt.show()
-
-
 def ratios(measured: Result) -> pd.DataFrame:
-    rows: list[dict[str, Any]] = []
+    rows: list[dict[str, object]] = []
     groups = pd.DataFrame(measured["rows"]).groupby(["model", "tokens"], sort=False)
     for _, group in groups:
         slowest_first = group.sort_values("step_ms", ascending=False).to_dict("records")

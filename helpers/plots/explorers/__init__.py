@@ -7,9 +7,9 @@ NAME.js brings it to life. Where scripts do not run, as on GitHub, the picture s
 import base64
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import resources
-from typing import Any
 
 import matplotlib.pyplot as plt
 from IPython.display import display
@@ -82,7 +82,7 @@ def memory() -> None:
     show("memory", alt, data)
 
 
-def show(name: str, alt: str, data: dict[str, Any]) -> None:
+def show(name: str, alt: str, data: Mapping[str, object]) -> None:
     """Display an explorer. The current figure becomes its picture, and `alt` describes that."""
     plt.savefig(picture := io.BytesIO(), format="png", dpi=100, bbox_inches="tight")
     plt.close()
