@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
@@ -78,7 +77,7 @@ def cast_losses(model: nn.Module | Run, loss: Callable[[], Tensor]) -> pd.DataFr
         )
     tallies: dict[tuple[str, str], list[dict[str, float]]] = {}
 
-    def watch(key: tuple[str, str], cast: Quantizer, args: tuple[Any, ...]) -> None:
+    def watch(key: tuple[str, str], cast: Quantizer, args: tuple[Tensor, bool]) -> None:
         tallies.setdefault(key, []).append(tally(cast, args[0].detach()))
 
     casts = {(name, role): c for name, layer in layers.items() for role, c in layer.casts.items()}
@@ -97,7 +96,10 @@ def cast_losses(model: nn.Module | Run, loss: Callable[[], Tensor]) -> pd.DataFr
             buffer.copy_(before)
     if not tallies:
         raise SettingError("loss() ran none of this model's emulated layers. Make it call them.")
-    return pd.DataFrame([summarize(*key, tallies[key]) for key in casts if key in tallies])
+    ran = [key for key in casts if key in tallies]
+    return pd.DataFrame(
+        [{"layer": name, "role": role, **summarize(tallies[name, role])} for name, role in ran]
+    )
 
 
 def tally(cast: Quantizer, x: Tensor) -> dict[str, float]:
@@ -121,12 +123,10 @@ def tally(cast: Quantizer, x: Tensor) -> dict[str, float]:
     }
 
 
-def summarize(layer: str, role: str, calls: list[dict[str, float]]) -> dict[str, Any]:
+def summarize(calls: list[dict[str, float]]) -> dict[str, float]:
     """A layer may run more than once in a pass."""
     total = {name: sum(call[name] for call in calls) for name in calls[0]}
     return {
-        "layer": layer,
-        "role": role,
         "amax": max(call["amax"] for call in calls),
         "underflow": total["flushed"] / max(total["nonzero"], 1),
         "saturation": total["clipped"] / max(total["values"], 1),

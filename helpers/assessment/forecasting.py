@@ -6,13 +6,18 @@ recorded Llama benchmark. docs/results.md gives the errors on shapes that were n
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from helpers.errors import SettingError, at_least, one_of
 from helpers.serving.costs import CARDS, Gpu, get_gpu
 from helpers.serving.shapes import Shape
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PretrainedConfig
 
 T4 = Gpu(15, 0.32, {"bf16": 65})  # it has no BF16, so that rate is FP16's
 CHUNK = 4096  # tokens whose logits are held at once
@@ -180,7 +185,7 @@ class Step:
 
 
 def forecast(
-    config: Any,
+    config: "PretrainedConfig | nn.Module | str | Path",
     batch: int = 8,
     context: int = 2048,
     gpu: str | Gpu = "H100",

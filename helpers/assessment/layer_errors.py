@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from helpers.analysis.diagnostics import summarize, tally
 from helpers.conversion.linears import make_casts, matrix
+from helpers.numerics.quantizers import Quantizer
 from helpers.numerics.recipes import Recipe
 
 # A layer that passes any of these is better left in BF16. They are rules of thumb: on
@@ -44,10 +45,16 @@ class Call:
         return (1 + self.recomputed + self.input_grad + self.weight_grad) / 3
 
 
-def on_each_call(layers: dict[str, nn.Module], see: Callable[..., None]) -> list[Any]:
+def on_each_call(layers: dict[str, nn.Module], see: Callable[..., None]) -> list[RemovableHandle]:
     """Hooks that pass the name, the layer, its input as a matrix and its output to `see`."""
 
-    def hook(name: str, layer: Any, args: Any, kwargs: Any, out: Any) -> None:
+    def hook(
+        name: str,
+        layer: nn.Module,
+        args: tuple[Tensor, ...],
+        kwargs: dict[str, Tensor],
+        out: object,
+    ) -> None:
         x = (*args, *kwargs.values())[0]
         if isinstance(out, Tensor) and x.numel():
             see(name, layer, x.reshape(-1, x.shape[-1]), out)
@@ -77,13 +84,14 @@ def layer_errors(
     seen: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def cast(name: str, role: str, x: Tensor) -> tuple[Tensor, Tensor]:
-        quantizer: Any = casts[name][role]
-        lost = summarize(name, role, [tally(quantizer, x)])
+        quantizer = casts[name][role]
+        assert isinstance(quantizer, Quantizer)
+        lost = summarize([tally(quantizer, x)])
         seen[name].append({key: lost[key] for key in ("underflow", "saturation")})
         rounded = quantizer(x, True)
         return rounded, quantizer.down_columns(x, rounded)
 
-    def forward(name: str, layer: Any, rows: Tensor, out: Tensor) -> None:
+    def forward(name: str, layer: nn.Module, rows: Tensor, out: Tensor) -> None:
         x, w = rows.detach().float(), matrix(layer).detach().float()
         with torch.autocast(x.device.type, enabled=False):
             (xq, x_down), (wq, w_down) = cast(name, "input", x), cast(name, "weight", w)

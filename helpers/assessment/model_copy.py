@@ -8,12 +8,12 @@ import random
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from helpers.conversion.converter import convert
 from helpers.conversion.decoder import ChunkedLoss
@@ -30,7 +30,7 @@ MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 OPTIMIZER = "Pass a function of the weights, such as optimizer=lambda w: torch.optim.AdamW(w)."
 
 
-def default_loss(model: Any, batch: Any) -> Tensor:
+def default_loss(model: nn.Module, batch: Any) -> Tensor:
     """For token ids, for a pair of inputs and targets, or for transformers' keyword arguments."""
     if isinstance(batch, Mapping) and "labels" in batch:
         return model(**batch).loss
@@ -67,7 +67,7 @@ def refuse(*_: object) -> None:
     raise SettingError("The loss ran the original model. Compute it with the model passed to it.")
 
 
-def moved(part: Any, device: torch.device, widen: bool = False) -> Any:
+def moved(part: object, device: torch.device, widen: bool = False) -> object:
     """A copy of a batch on `device`, of the same type. A tokenizer's is a `UserDict`."""
     if isinstance(part, Tensor):
         narrow = widen and part.dtype in SIXTEEN_BITS
@@ -79,6 +79,19 @@ def moved(part: Any, device: torch.device, widen: bool = False) -> Any:
     return part
 
 
+def tensors_in(batch: object) -> list[Tensor]:
+    parts = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    return [part for part in parts if isinstance(part, Tensor) and part.numel()]
+
+
+class Fusion(TypedDict, total=False):
+    """The arguments of `convert` that shape a fused model."""
+
+    keep_head: bool | str
+    fuse: bool
+    store_frozen: bool
+
+
 class ModelCopy:
     """Holds the copy. The original is only ever read. The settings are for `convert`."""
 
@@ -88,7 +101,7 @@ class ModelCopy:
         loss: Loss,
         optimizer: MakeOptimizer,
         masters: bool = True,
-        **fusion: Any,
+        **fusion: Unpack[Fusion],
     ) -> None:
         self.masters = masters
         self.original, self.compute_loss, self.make_optimizer = model, loss, optimizer
@@ -102,7 +115,7 @@ class ModelCopy:
 
     def renew(self) -> None:
         """A fresh copy of the original, with no conversion, but with any master weights."""
-        self.model: Any = None
+        self.model = nn.Module()  # lets go of the last copy
         self.widened = False
         if self.device.type == "cuda":
             gc.collect()  # the last copy must go first
@@ -124,8 +137,10 @@ class ModelCopy:
         baseline = "fp32" if self.native_bf16 else "bf16"  # autocast, or else emulation
         precision = recipe.precision if recipe else baseline
         keep = [glob.escape(name) for name, _ in self.model.named_modules() if name in keep]
-        options = {"keep_head": False, "masters": self.masters} | (self.fusion if recipe else {})
-        return convert(self.model, precision, engine, recipe=recipe, keep=keep, **options)[1]
+        fusion: Fusion = {"keep_head": False, **(self.fusion if recipe else Fusion())}
+        return convert(
+            self.model, precision, engine, recipe=recipe, keep=keep, masters=self.masters, **fusion
+        )[1]
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -139,7 +154,7 @@ class ModelCopy:
                     hooks.enter_context(weight.register_hook(refuse))
             yield
 
-    def loss(self, batch: Any, mixed: bool = True) -> Tensor:
+    def loss(self, batch: object, mixed: bool = True) -> Tensor:
         batch = tree_map(lambda part: moved(part, self.device, self.widened), batch)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed and self.native_bf16):
             value = self.compute_loss(self.model, batch)
@@ -149,14 +164,14 @@ class ModelCopy:
             raise SettingError("The loss has no gradient. Compute it with the model passed to it.")
         return value
 
-    def stepper(self, mixed: bool = True) -> Callable[[Any], Tensor]:
+    def stepper(self, mixed: bool = True) -> Callable[[object], Tensor]:
         weights = [weight for weight in self.model.train().parameters() if weight.requires_grad]
         optimizer = self.make_optimizer(weights)
         stepped = {w for group in getattr(optimizer, "param_groups", ()) for w in group["params"]}
         if not stepped or not stepped.isdisjoint(self.original.parameters()):
             raise SettingError(f"The optimizer does not train the copy's weights. {OPTIMIZER}")
 
-        def step(batch: Any) -> Tensor:
+        def step(batch: object) -> Tensor:
             loss = self.loss(batch, mixed)
             loss.backward()
             optimizer.step()
@@ -166,7 +181,7 @@ class ModelCopy:
         return step
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[Any], mixed: bool = True) -> float:
+    def evaluate(self, batches: Sequence[object], mixed: bool = True) -> float:
         self.model.eval()
         return sum(self.loss(batch, mixed).item() for batch in batches) / len(batches)
 
@@ -179,7 +194,7 @@ class ModelCopy:
             self.model.forward = torch.autocast(self.device.type, enabled=False)(self.model.forward)
             self.widened = True
 
-    def score(self, batches: Sequence[Any]) -> float:
+    def score(self, batches: Sequence[object]) -> float:
         """The loss of the master weights themselves, with no rounding. The copy stays so.
 
         Released weights lie exactly on BF16's grid, so in BF16 their first updates would not show.
@@ -188,7 +203,7 @@ class ModelCopy:
         return self.evaluate(batches, mixed=False)
 
     def train(
-        self, batches: Sequence[Any], steps: int, seed: int, mixed: bool = True
+        self, batches: Sequence[object], steps: int, seed: int, mixed: bool = True
     ) -> list[float]:
         """The seed sets the order of the batches, and dropout."""
         shuffler, step = random.Random(seed), self.stepper(mixed)

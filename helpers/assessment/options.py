@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -32,6 +32,9 @@ from helpers.conversion.roles import is_adapter
 from helpers.errors import CourseError
 from helpers.serving.costs import GPUS
 from helpers.serving.shapes import Shape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 LINEARS, FUSED, TORCHAO = "fp8-linears", "fp8-fused", "fp8-torchao"
 CONTEXT = 2048  # an estimate takes a step to be made of sequences this long
@@ -82,9 +85,10 @@ def estimated(copy: ModelCopy, report: Report, work: Workload, tokens: int) -> d
 def step_of(copy: ModelCopy, report: Report, work: Workload, tokens: int) -> Step | None:
     """The traced step in `forecast`'s terms, if it knows the model."""
     modules = copy.original.modules()
-    model: Any = next((m for m in modules if hasattr(type(m), "get_input_embeddings")), None)
-    if model is None:
+    found = [module for module in modules if hasattr(type(module), "get_input_embeddings")]
+    if not found:
         return None
+    model: PreTrainedModel = found[0]
     try:
         shape = Shape.of(model)
     except CourseError:
@@ -140,14 +144,16 @@ def use_torchao(model: nn.Module, names: list[str]) -> None:
     )
 
 
-def measured(copy: ModelCopy, report: Report, batch: Any, tokens: int) -> dict[str, Cost]:
+def measured(copy: ModelCopy, report: Report, batch: object, tokens: int) -> dict[str, Cost]:
     """Time the reader's own step. If FP8's loss runs in chunks, so does every other's."""
 
     def timed() -> tuple[float, float]:
         ms, mib = time_and_peak(partial(copy.stepper(), batch), copy.device)
         return ms, mib - copy.others_bytes / MIB
 
-    def timed_with(change: Callable[[Any], object], compile: bool = True) -> tuple[float, float]:
+    def timed_with(
+        change: Callable[[nn.Module], object], compile: bool = True
+    ) -> tuple[float, float]:
         copy.renew()
         for name in chunked:
             chunk_loss(copy.model.get_submodule(name), report.engine)

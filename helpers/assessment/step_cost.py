@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from helpers import recorded
 from helpers.analysis.measure import saved_tensors, time_ms
 from helpers.analysis.memory import MIB
 from helpers.assessment.layer_errors import Call
+from helpers.benchmark import Row
 from helpers.benchmark.cases import LLAMA_SIZES
 from helpers.conversion.selection import shape_of
 from helpers.errors import UnavailableError
@@ -65,7 +65,9 @@ def trace(model: nn.Module, layers: dict[str, nn.Module], loss: Callable[[], Ten
     """Watch one forward and backward pass. A layer that runs during backward is checkpointed."""
     calls: list[Call] = []
 
-    def see(name: str, layer: Any, args: Any, kwargs: Any) -> None:
+    def see(
+        name: str, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> None:
         x, (outputs, inputs) = (*args, *kwargs.values())[0], shape_of(layer)
         needs = x.requires_grad, any(weight.requires_grad for weight in layer.parameters())
         size = next(layer.parameters()).element_size()
@@ -121,7 +123,7 @@ def layer_ms(call: Call, rows: float, matmuls: recorded.Result) -> tuple[float, 
     return bf16, fp8 + AMAX_PASS * scaled("casts_ms", lambda m, k, n: m * (k + n) + k * n)
 
 
-def benchmarked(case: str) -> list[dict[str, Any]]:
+def benchmarked(case: str) -> list[Row]:
     """The recorded GPTs' steps in one case, narrowest first."""
     rows = [row for row in recorded.load("benchmark")["rows"] if row.get("size") not in LLAMA_SIZES]
     rows = [row for row in rows if row["case"] == case and row["status"] == "ok"]

@@ -7,16 +7,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from helpers.assessment import options
 from helpers.assessment.layer_errors import layer_errors, over_limits
-from helpers.assessment.model_copy import OPTIMIZER, Loss, MakeOptimizer, ModelCopy, default_loss
+from helpers.assessment.model_copy import (
+    OPTIMIZER,
+    Fusion,
+    Loss,
+    MakeOptimizer,
+    ModelCopy,
+    default_loss,
+    tensors_in,
+)
 from helpers.assessment.step_cost import Workload, trace
 from helpers.assessment.verdict import IDLE, Verdict
 from helpers.conversion.converter import convert, device_of
@@ -40,7 +46,7 @@ PROBED_BATCHES = 2  # the second meets the scales that the first left
 
 def assess(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     loss: Loss = default_loss,
     *,
     engine: str = "auto",
@@ -82,13 +88,13 @@ def assess(
     optimizer = optimizer or partial(torch.optim.AdamW, lr=float(lr), fused=fused)
     held = max(len(data) // 4, 1)
     train, held_out = data[:-held], data[-held:]
-    settings: dict[str, Any] = {"keep_head": keep_head, "fuse": fuse, "store_frozen": store_frozen}
+    settings = Fusion(keep_head=keep_head, fuse=fuse, store_frozen=store_frozen)
     keep = [keep] if isinstance(keep, str) else list(keep or ())
     recipe = get_recipe(recipe, "fp8")
-    attempt: Any = partial(convert, engine=engine, recipe=recipe, masters=masters, **settings)
+    attempt = partial(convert, engine=engine, recipe=recipe, masters=masters, **settings)
     remedy = "It holds a second copy. Pass smaller batches, or size the run with helpers.forecast."
     with explain_out_of_memory("assessing the model", remedy), torch.inference_mode(False):
-        copy = ModelCopy(model, loss, optimizer, masters, **settings if fuse else {})
+        copy = ModelCopy(model, loss, optimizer, masters, **settings if fuse else Fusion())
         _, report = attempt(copy.model, keep=keep)
         copy.renew()
         with copy.seeded(0), torch.enable_grad():
@@ -111,8 +117,13 @@ def assess(
 
 
 def checked(
-    model: Any, batches: Any, steps: int, seeds: int, tokens: int | None, **positive: float
-) -> list[Any]:
+    model: nn.Module,
+    batches: Iterable[object],
+    steps: int,
+    seeds: int,
+    tokens: int | None,
+    **positive: float,
+) -> list[object]:
     check_is_model(model)
     if not any(weight.requires_grad and not weight.is_meta for weight in model.parameters()):
         raise SettingError("The model has no weight to train. Load or unfreeze some.")
@@ -144,11 +155,10 @@ def first_passes(loss: Loss) -> Iterator[None]:
         ) from error
 
 
-def check_batches(copy: ModelCopy, batches: Sequence[Any]) -> None:
+def check_batches(copy: ModelCopy, batches: Sequence[object]) -> None:
     """Name a batch that would make every run look diverged."""
     for index, batch in enumerate(batches):
-        parts = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-        tensors = [part for part in parts if isinstance(part, Tensor) and part.numel()]
+        tensors = tensors_in(batch)
         # A language model never predicts its first token.
         labels = [t[:, 1:] if t.dim() == 2 and t.shape[1] > 1 else t for t in tensors]
         unlabelled = any(bool((t == -100).all()) for t in labels)
@@ -165,7 +175,7 @@ def check_batches(copy: ModelCopy, batches: Sequence[Any]) -> None:
 
 
 def inspect_layers(
-    copy: ModelCopy, report: Report, batches: Sequence[Any]
+    copy: ModelCopy, report: Report, batches: Sequence[object]
 ) -> tuple[Workload, pd.DataFrame, dict[str, str]]:
     """Watch the unconverted copy: what a step does, what FP8 would lose, and where too much."""
     model, _ = convert(copy.model.train(), "fp32")
@@ -198,7 +208,7 @@ def sides(report: Report) -> dict[str, tuple[Recipe | None, dict[str, str], str]
     return {"bf16": (None, report.left, "auto"), "fp8": (report.recipe, report.left, report.engine)}
 
 
-def first_scores(copy: ModelCopy, report: Report, held_out: list[Any]) -> dict[str, float]:
+def first_scores(copy: ModelCopy, report: Report, held_out: list[object]) -> dict[str, float]:
     """The held-out loss before training. It is scored with no rounding, so both start alike."""
     start = {}
     try:
@@ -214,7 +224,12 @@ def first_scores(copy: ModelCopy, report: Report, held_out: list[Any]) -> dict[s
 
 
 def paired_runs(
-    copy: ModelCopy, report: Report, train: list[Any], held_out: list[Any], steps: int, seeds: int
+    copy: ModelCopy,
+    report: Report,
+    train: list[object],
+    held_out: list[object],
+    steps: int,
+    seeds: int,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     finals: dict[str, list[float]] = {"bf16": [], "fp8": []}
     curves = {}
@@ -233,7 +248,12 @@ def paired_runs(
 
 
 def falls_in_fp32(
-    copy: ModelCopy, train: list[Any], held_out: list[Any], steps: int, seeds: int, start: float
+    copy: ModelCopy,
+    train: list[object],
+    held_out: list[object],
+    steps: int,
+    seeds: int,
+    start: float,
 ) -> tuple[float, ...]:
     """What the same steps gain with no rounding at all. It shows whether the trial can compare."""
     falls = []

@@ -46,11 +46,6 @@ class Verdict:
         return math.inf if self.one_batch or gaps.nunique(dropna=False) < 2 else half_interval(gaps)
 
     @property
-    def noise(self) -> float:
-        """The range of BF16's held-out loss over the seeds."""
-        return float(self.runs["bf16"].max() - self.runs["bf16"].min())
-
-    @property
     def falls(self) -> pd.DataFrame:
         """How far the held-out loss fell in each precision, a row per seed."""
         falls = pd.Series(self.start) - self.runs

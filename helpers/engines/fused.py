@@ -165,7 +165,7 @@ class FusedBlock(Block):
     def scales(self) -> dict[str, DelayedScale]:
         return self.delayed.by_name()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if "tops" in self._buffers:  # in the first release's pickles, the block holds its scales
             self.delayed = delayed = DelayedScales(TENSORS, self.recipe)

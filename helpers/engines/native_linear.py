@@ -11,7 +11,7 @@ from helpers.engines.fp8_tensors import DTYPES
 from helpers.engines.trials import Trial, judge
 from helpers.numerics.recipes import Recipe
 
-UNUSED: Any = None, None
+UNUSED = None, None
 
 
 def cast(x: Tensor, fmt: str, factors: Tensor | None = None) -> tuple[ops.Fp8, ops.Fp8]:

@@ -7,7 +7,7 @@ records an infinite amax, so a delayed scale stands still until that has left th
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformer_engine.pytorch as te
@@ -21,8 +21,11 @@ from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import DelayedScale
 from helpers.sizes import Size
 
+if TYPE_CHECKING:
+    from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
 
-def te_recipe(recipe: Recipe) -> Any:
+
+def te_recipe(recipe: Recipe) -> te_recipes.Recipe:
     """TE's object for a recipe. Always explicit: TE's own default varies with the GPU."""
     formats = te_recipes.Format.HYBRID if recipe.gradient == "e5m2" else te_recipes.Format.E4M3
     if recipe.scaling == "current":
@@ -46,7 +49,7 @@ def te_recipe(recipe: Recipe) -> Any:
     )
 
 
-def te_scales(module: Any, matmul: int = 0) -> dict[str, DelayedScale]:
+def te_scales(module: "TransformerEngineBaseModule", matmul: int = 0) -> dict[str, DelayedScale]:
     """Live views of a TE module's delayed-scaling state; empty before its first FP8 pass.
 
     This is the way to save it, too: TE's own `_extra_state` is a pickle, which TE refuses to load,
@@ -67,7 +70,7 @@ def te_scales(module: Any, matmul: int = 0) -> dict[str, DelayedScale]:
     }
 
 
-def forget_pending_amax(module: Any) -> None:
+def forget_pending_amax(module: "TransformerEngineBaseModule") -> None:
     """Undo a `no_grad` pass, whose amax TE would otherwise add to the next training step."""
     state = module.fp8_meta.get("scaling_fwd")
     if hasattr(state, "amax_history"):
@@ -75,7 +78,7 @@ def forget_pending_amax(module: Any) -> None:
 
 
 class TEBlock(Block):
-    layer: Any
+    layer: te.TransformerLayer
 
     def __init__(self, size: Size, recipe: Recipe, index: int = 0) -> None:
         super().__init__(size, recipe)

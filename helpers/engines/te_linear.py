@@ -1,12 +1,12 @@
 """A linear function on Transformer Engine's kernels, for weights that some other module owns."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 import transformer_engine.pytorch as te
 from torch import Tensor
+from transformer_engine.common import recipe as te_recipes
 
 from helpers.engines.derivatives import refuse_second_derivative
 from helpers.engines.te import te_recipe
@@ -14,7 +14,9 @@ from helpers.numerics.recipes import Recipe
 
 
 @functools.cache
-def weightless_linear(shape: torch.Size, recipe: Recipe, device: torch.device) -> tuple[Any, Any]:
+def weightless_linear(
+    shape: torch.Size, recipe: Recipe, device: torch.device
+) -> tuple[te.Linear, te_recipes.Recipe]:
     """A `te.Linear` without weights. Only delayed scaling keeps state, so layers can share one."""
     return te.Linear(shape[1], shape[0], bias=False, device="meta"), te_recipe(recipe)
 
@@ -34,7 +36,7 @@ def keep_bad_values_visible(out: Tensor, x: Tensor, weight: Tensor) -> None:
             if result is not None:
                 result.data[..., :1].add_(amax, alpha=0)  # 0 * infinity is NaN
 
-    def after_backward(results: Any, grads: Any) -> None:
+    def after_backward(results: "Iterable[Tensor | None]", grads: "Sequence[Tensor]") -> None:
         mark(results, seen.maximum(largest(grads[0])))
 
     seen = largest(x).maximum(largest(weight)).to(out.dtype)  # autocast's own cast can overflow

@@ -1,12 +1,11 @@
 """A live training run, in the form of the recorded ones, so that one figure can show either."""
 
 import statistics
-from typing import Any
 
 from helpers.training.run import Run
 
 
-def row(case: str, run: Run) -> dict[str, Any]:
+def row(case: str, run: Run) -> dict[str, object]:
     """A run as plain data, with its training losses averaged over windows of 20 steps."""
     means = [statistics.mean(run.losses[i : i + 20]) for i in range(0, len(run.losses), 20)]
     return {

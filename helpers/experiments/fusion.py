@@ -4,7 +4,6 @@ import copy
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +37,7 @@ class Bench:
         self.grads = list(torch.autograd.grad(output, weights_of(exact), self.grad.float()))
         self.output = output.detach()
 
-    def build(self, make: Callable[..., nn.Module], *args: Any) -> nn.Module:
+    def build(self, make: Callable[..., nn.Module], *args: object) -> nn.Module:
         """`make(*args)` on the input's device and in its dtype, with the reference's weights."""
         with torch.device(self.x.device):
             block = make(*args).to(self.x.dtype)
@@ -52,7 +51,7 @@ class Bench:
         step: str,
         block: nn.Module,
         fp8: Callable[[], AbstractContextManager[object]] | None = None,
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """Errors, kernels, saved tensors and time of one forward and backward pass."""
         x, weights = self.x.detach().requires_grad_(), weights_of(block)
 

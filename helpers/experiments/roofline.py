@@ -1,7 +1,5 @@
 """One linear layer's time from decode shapes to prefill shapes, and the memory's bandwidth."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -44,7 +42,7 @@ def copy_gb_per_s(weights: Tensor) -> float:
     return COPIES * 2 * weights.nbytes / time_ms(burst, repeats=5) / 1e6
 
 
-def measure() -> dict[str, Any]:
+def measure() -> dict[str, object]:
     """BF16 and FP8 at a 70B model's width. Without FP8 tensor cores, a small layer in FP32."""
     machine = detect()
     names, width, doublings = (["bf16", "fp8"], 8192, 14) if machine.has_fp8 else (["fp32"], 256, 8)

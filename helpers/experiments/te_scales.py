@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 from helpers.analysis.measure import relative_error
 from helpers.engines.emulated import EmulatedLinear
 from helpers.numerics.recipes import Recipe
+
+if TYPE_CHECKING:
+    import transformer_engine.pytorch as te
 
 WIDTH, STEPS = 256, 60
 RECIPE = Recipe(margin=1, history=8)
@@ -32,18 +35,22 @@ def sequence() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
 
 
 def results(
-    layer: Any, step: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, grad: Tensor
+    layer: "te.Linear | EmulatedLinear",
+    step: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    weight: Tensor,
+    grad: Tensor,
 ) -> dict[str, Tensor]:
     with torch.no_grad():
         layer.weight.copy_(weight)
     layer.weight.grad = None
     x = x.to(layer.weight.device, copy=True).requires_grad_()
     output = step(x, grad.to(x.device))
-    assert x.grad is not None
+    assert x.grad is not None and layer.weight.grad is not None
     return {"output": output, "input_grad": x.grad, "weight_grad": layer.weight.grad}
 
 
-def follow(layer: Any, te_step: Callable[[Tensor, Tensor], Tensor]) -> dict[str, Any]:
+def follow(layer: "te.Linear", te_step: Callable[[Tensor, Tensor], Tensor]) -> dict[str, object]:
     """Feed the sequence to `te_step(x, grad)`, which runs `layer` both ways and returns its output.
 
     A row holds the amaxes that TE saw in one step, and the scales that it then chose for the next.

@@ -1,7 +1,6 @@
 """How fast one large matmul runs in each format, and how well FP8 tensor cores add up."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +59,7 @@ def accumulation(terms: int, device: str) -> dict[str, float]:
     return {"terms": terms, **errors}
 
 
-def measure() -> dict[str, Any]:
+def measure() -> dict[str, object]:
     """Runs on any machine, in the formats that it has hardware for."""
     machine = detect()
     size = 8192 if machine.has_fp8 else 1024 if machine.device == "cpu" else 2048

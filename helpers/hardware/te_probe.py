@@ -7,13 +7,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from packaging.version import Version
 
 from helpers.engines.trials import Trial, judge
 from helpers.hardware import capabilities
+
+if TYPE_CHECKING:
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 INSTALL = "python -m helpers install-te"
 # Before this release, a `te.autocast` object can be entered only once. A training loop may well
@@ -158,14 +161,14 @@ def trial(name: str) -> Trial:
             with te.autocast(enabled=recipe is not None, recipe=recipe):
                 y = layer(inputs)
             y.backward(grad.to(y))
-        results: list[Any] = [y, inputs.grad, layer.weight.grad]
+        results = [y, inputs.grad, layer.weight.grad]
         return judge(results, [x @ weight.T, grad @ weight, grad.T @ x])
     except Exception as error:
         return Trial(False, f"the trial failed ({summarize(error)})")
 
 
 @contextmanager
-def _scratch_state(manager: Any) -> Iterator[None]:
+def _scratch_state(manager: "type[FP8GlobalStateManager]") -> Iterator[None]:
     """TE updates the scales of every delayed-scaling layer it ever saw; keep ours off that list."""
     state = manager.quantization_state
     manager.reset()

@@ -5,13 +5,12 @@ Step by step, a quantizer reads and writes its tensor a dozen times. Compiled, i
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def in_fp32(quantize: Callable[..., Tensor], blocks: Tensor, *settings: Any) -> Tensor:
+def in_fp32(quantize: Callable[..., Tensor], blocks: Tensor, *settings: object) -> Tensor:
     return quantize(blocks.float(), *settings).to(blocks.dtype)
 
 
@@ -20,7 +19,7 @@ def compiled_in_fp32() -> Callable[..., Tensor]:
     return torch.compile(in_fp32, fullgraph=True, dynamic=False)
 
 
-def run_compiled(quantize: Callable[..., Tensor], blocks: Tensor, *settings: Any) -> Tensor:
+def run_compiled(quantize: Callable[..., Tensor], blocks: Tensor, *settings: object) -> Tensor:
     """`quantize(blocks, *settings)`, computed in FP32 and stored in the dtype of `blocks`."""
     if blocks.is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False):
         return in_fp32(quantize, blocks, *settings)  # Inductor refuses BF16 on such a GPU

@@ -1,7 +1,6 @@
 """What a recipe does to one operand of a linear layer: its input, weight or output gradient."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +43,7 @@ class Quantizer(nn.Module):
         return along_rows
 
     def in_blocks(
-        self, x: Tensor, shape: tuple[int, int], quantize: Callable[..., Tensor], *settings: Any
+        self, x: Tensor, shape: tuple[int, int], quantize: Callable[..., Tensor], *settings: object
     ) -> Tensor:
         if self.recipe.compiled:
             return per_block(x, shape, lambda cut: run_compiled(quantize, cut, *settings))

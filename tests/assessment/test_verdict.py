@@ -54,7 +54,7 @@ def test_a_small_model_stays_in_bf16_and_is_left_untouched():
     assert not verdict.cost.measured and "estimated from" in str(verdict)
     assert verdict.layers["output error"].between(0.02, 0.06).all()
     assert verdict.layers["weight grad error"].isna().tolist() == [True] * 4 + [False] * 4
-    assert verdict.curves.shape == (3, 4) and verdict.noise > 0 and verdict.gap != 0
+    assert verdict.curves.shape == (3, 4) and verdict.runs["bf16"].std() > 0 and verdict.gap != 0
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert str(model) == str(before) and not model.training
     assert all(weight.grad is None for weight in model.parameters())
