@@ -13,22 +13,8 @@ from helpers.conversion import linears
 from helpers.errors import SettingError
 from helpers.llama.projection import Projection
 
-WORDS = [
-    "the",
-    "cat",
-    "sat",
-    "on",
-    "a",
-    "mat",
-    "and",
-    "then",
-    "ran",
-    "off",
-    "to",
-    "find",
-    "some",
-    "milk",
-]
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "then", "ran", "off", "to", "find"]
+WORDS += ["some", "milk"]
 PROMPTS = [" ".join(WORDS[i : i + 3]) for i in range(8)]
 DATA = {
     "SFT": {"prompt": PROMPTS, "completion": [" some milk"] * 8},

@@ -32,7 +32,7 @@ BATCH, CONTEXT, HELD_OUT, WARM_UP, RANK = 8, 512, 128, 10, 16  # the third in se
 class Setting(NamedTuple):
     steps: int
     lr: float
-    cases: tuple[str, ...] = ("bf16", "fp8-torchao", "fp8-fused-bf16-head", "fp8-fused")
+    cases: tuple[str, ...] = ("bf16", "fp8-torchao", "fp8-fused")
     lora: bool = False
 
 
@@ -49,8 +49,8 @@ def with_torchao(model: Any) -> None:
     compiled(model)
 
 
-def fused(model: Any, keep_head: bool | str) -> None:
-    convert(model, fuse=True, keep_head=keep_head, store_frozen=hasattr(model, "peft_config"))
+def fused(model: Any, **options: Any) -> None:
+    convert(model, fuse=True, store_frozen=hasattr(model, "peft_config"), **options)
 
 
 # Each changes the model in place. All but the first then run under BF16 autocast.
@@ -60,16 +60,14 @@ CASES: dict[str, Callable[[Any], object]] = {
     "bf16-no-masters": lambda model: None,
     "fp8-torchao": with_torchao,
     "fp8-linears": convert,
-    "fp8-fused-bf16-head": partial(fused, keep_head=True),
-    "fp8-fused": partial(fused, keep_head="logits"),
+    "fp8-fused": fused,
+    "fp8-fused-logits": partial(fused, keep_head="logits"),
 }
 SETTINGS = {
     "100 steps at 5e-6": Setting(100, 5e-6),
     "100 steps at 2e-5": Setting(100, 2e-5, tuple(CASES)),
     "100 steps at 1e-4": Setting(100, 1e-4),
-    "LoRA, 100 steps at 2e-4": Setting(
-        100, 2e-4, ("bf16", "fp8-fused-bf16-head", "fp8-fused"), lora=True
-    ),
+    "LoRA, 100 steps at 2e-4": Setting(100, 2e-4, ("bf16", "fp8-fused"), lora=True),
 }
 
 

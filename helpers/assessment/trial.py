@@ -167,10 +167,10 @@ def check_batches(copy: ModelCopy, batches: Sequence[object]) -> None:
         if math.isfinite(copy.evaluate([batch], mixed=False)):  # a mask may well hold -inf
             continue
         if unlabelled:
-            raise SettingError(f"Batch {index} has no label but -100. Mend it, or drop it.")
+            raise SettingError(f"Batch {index} has no label but -100. Fix it, or drop it.")
         raise DivergedError(
             f"Batch {index} holds NaN or infinity, so its loss is not finite even without FP8. "
-            "Mend it, or drop it."
+            "Fix it, or drop it."
         )
 
 

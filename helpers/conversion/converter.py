@@ -16,6 +16,7 @@ from helpers.conversion.mixins import Mixin, is_sharded, mix_in, restore
 from helpers.conversion.report import Layer, Report, out_of_reach
 from helpers.conversion.roles import is_linear
 from helpers.conversion.selection import (
+    DEQUANTIZE,
     SHARDED,
     is_quantized,
     matching,
@@ -71,9 +72,8 @@ def convert(
         raise SettingError("store_frozen and keep_head='logits' need fusion. Pass fuse=True too.")
     if precision != "fp32" and is_quantized(model):
         raise SettingError(
-            "The model is still quantized, and would train with wrong gradients. Load it with "
-            "quantization_config=transformers.CompressedTensorsConfig(dequantize=True), or with "
-            "its own format's config and dequantize=True."
+            "The model is still quantized, and would train with wrong gradients. "
+            f"To train it, {DEQUANTIZE}, or with its own format's config and dequantize=True."
         )
     layers = {name: module for name, module in model.named_modules() if is_linear(module)}
     keep = list(keep) if isinstance(keep, Iterator) else keep  # it is read twice

@@ -1,10 +1,12 @@
 """What `convert(fuse=True)` mixes into a model from transformers: its layers, its head, itself."""
 
+from __future__ import annotations
+
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +22,16 @@ from helpers.llama import ops_for
 from helpers.llama.layer import fused_layer
 from helpers.llama.loss import Head, HeadLoss, TiedLookup
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class FusedLayer(Fp8Module):
     @torch.compiler.disable
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Any = None,
+        attention_mask: Tensor | None = None,
         *,
         position_embeddings: tuple[Tensor, Tensor],
         **options: Any,
@@ -62,7 +67,9 @@ class ChunkedHead(Fp8Module):
     fp8_grads: bool
     weight: Tensor
 
-    def forward(self, input: Tensor, labels: Tensor | None = None, tied: Any = None) -> Tensor:
+    def forward(
+        self, input: Tensor, labels: Tensor | None = None, tied: Tensor | None = None
+    ) -> Tensor:
         if not is_active(self, ChunkedHead):
             return plain_forward(self, input)
         if labels is None:
@@ -94,11 +101,11 @@ class ChunkedFp8Head(ChunkedHead, Converted):
 
 
 @contextmanager
-def loss_from_head(table: Any, heads: list[Any], targets: Tensor) -> Iterator[None]:
+def loss_from_head(table: nn.Embedding, heads: list[nn.Module], targets: Tensor) -> Iterator[None]:
     """Inside, the head is handed the targets, and a tied one its weight from `TiedLookup`."""
     tied: list[Tensor] = []
 
-    def look_up(_: nn.Module, args: Any, rows: Tensor) -> Tensor:
+    def look_up(_: nn.Module, args: tuple[Tensor], rows: Tensor) -> Tensor:
         padding = -1 if table.padding_idx is None else table.padding_idx
         rows, weight = TiedLookup.apply(args[0], table.weight, padding)
         tied[:] = [weight]
@@ -119,7 +126,7 @@ def loss_from_head(table: Any, heads: list[Any], targets: Tensor) -> Iterator[No
 class ChunkedLoss(WholeModel):
     """A language model that, in training, hands the labels to its head and returns no logits."""
 
-    get_input_embeddings: Any
+    get_input_embeddings: Callable[[], nn.Embedding]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -167,7 +174,7 @@ class ChunkedLoss(WholeModel):
         return type(out)(loss=loss, **{key: out[key] for key in out if key != "logits"})
 
 
-def chunk_loss(model: Any, engine: str) -> None:
+def chunk_loss(model: PreTrainedModel, engine: str) -> None:
     """Give a language model the chunked loss and nothing else, as a fair baseline needs."""
     for head in head_layers(model):
         mix_in(head, ChunkedHead, engine=engine, fp8_grads=False)

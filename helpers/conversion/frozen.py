@@ -4,6 +4,7 @@ Saving, merging and undoing all use the originals. An update that is merged into
 would be lost when they are rounded again, since it is far smaller than a step of FP8.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class StoredLinear(Mixin):
     def before_restoring(self) -> None:
         self.weight.data = full_weight(self)
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """A move takes the codes along, and a cast is for the original."""
         like = fn(self.weight.new_empty(0, dtype=self.original_weight.dtype))
         self.original_weight = self.original_weight.to(like.dtype)
@@ -75,7 +76,7 @@ class MergesIntoStored(Mixin):
     attributes = ("unmerged_weight",)
     base_layer: Any
 
-    def merge(self, *args: Any, **kwargs: Any) -> None:
+    def merge(self, *args: object, **kwargs: object) -> None:
         if isinstance(self.base_layer, StoredLinear):
             self.unmerged_weight = self.base_layer.original_weight
             restore(self.base_layer)

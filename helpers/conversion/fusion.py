@@ -1,7 +1,9 @@
 """Which parts of a model `convert(fuse=True)` can fuse, and why not the rest."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -14,6 +16,9 @@ from helpers.errors import SettingError, UnavailableError
 from helpers.families import FAMILIES, head_layers, inherited, projections
 from helpers.llama.lora import base_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def why_not_own(module: nn.Module, role: str) -> str:
     # Accelerate wraps the forward that it finds. If that was ours, ours still runs.
@@ -23,7 +28,7 @@ def why_not_own(module: nn.Module, role: str) -> str:
     return user_code.in_class(module, role)
 
 
-def why_not_fused(layer: Any, reasons: dict[nn.Module, str]) -> str:
+def why_not_fused(layer: nn.Module, reasons: dict[nn.Module, str]) -> str:
     if why := why_not_own(layer, "DecoderLayer") or user_code.in_layer(layer):
         return why
     if len({weight.device for weight in layer.parameters()}) > 1:
@@ -36,7 +41,7 @@ def why_not_fused(layer: Any, reasons: dict[nn.Module, str]) -> str:
     return ""
 
 
-def why_not_chunked(model: Any) -> str:
+def why_not_chunked(model: PreTrainedModel) -> str:
     for head in head_layers(model):
         if own_class(head) is not nn.Linear or why_not_plain(head) or head.bias is not None:
             return "its head is no plain nn.Linear without a bias"
@@ -47,13 +52,13 @@ def why_not_chunked(model: Any) -> str:
 class Fusion:
     """A plan. Making it changes nothing, so a refusal leaves the model as it was."""
 
-    layers: dict[str, Any] = field(default_factory=dict)
-    models: list[Any] = field(default_factory=list)  # whose loss runs in chunks
+    layers: dict[str, nn.Module] = field(default_factory=dict)
+    models: list[PreTrainedModel] = field(default_factory=list)  # whose loss runs in chunks
     stored: list[nn.Module] = field(default_factory=list)  # linear layers, or LoRA around them
     left: dict[str, str] = field(default_factory=dict)  # what is not fused, and why
 
     @classmethod
-    def of(cls, model: nn.Module, reasons: dict[nn.Module, str]) -> "Fusion":
+    def of(cls, model: nn.Module, reasons: dict[nn.Module, str]) -> Fusion:
         """`reasons` has why each linear layer must stay as it is, or an empty string."""
         plan = cls()
         for name, module in model.named_modules():
@@ -92,7 +97,7 @@ class Fusion:
                 "store_frozen found no frozen weights. Call peft.get_peft_model, then convert."
             )
 
-    def apply(self, **engine: Any) -> dict[nn.Module, str]:
+    def apply(self, **engine: object) -> dict[nn.Module, str]:
         """Returns what became of each linear layer that is now part of a fused layer."""
         for layer in self.layers.values():
             mix_in(layer, FusedLayer, **engine)

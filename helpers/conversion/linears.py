@@ -132,7 +132,9 @@ def place_casts(layer: Converted) -> None:
         layer.casts.to(layer.weight.device)
 
 
-def switch(layer: Any, recipe: Recipe, mixin: type[Converted] = Converted, **engine: Any) -> None:
+def switch(
+    layer: Any, recipe: Recipe, mixin: type[Converted] = Converted, **engine: object
+) -> None:
     """`engine` holds the attributes of an `Fp8Module`."""
     # Four bits have no range to spare, and a delayed scale cannot follow large jumps.
     narrow = recipe.precision != "fp8" or recipe.scaling == "delayed"

@@ -6,7 +6,7 @@ So its parameters, their names and its hooks are untouched, and `isinstance` che
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 from torch import nn
 
@@ -23,7 +23,7 @@ class Mixin(nn.Module):
     def before_restoring(self) -> None:
         """Undo any change to the module's parameters."""
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return blank, (self.original, self.mixin), self.__getstate__()  # pickle cannot name it
 
 
@@ -62,12 +62,12 @@ def without_fp8(model: nn.Module) -> Iterator[None]:
 
 
 @functools.cache
-def mixed_class(original: Any, mixin: Any) -> Any:
+def mixed_class(original: type, mixin: type) -> type:
     members = {"original": original, "mixin": mixin, "__module__": original.__module__}
-    return type(mixin.prefix + original.__name__, (mixin, original), members)
+    return type(getattr(mixin, "prefix", "") + original.__name__, (mixin, original), members)
 
 
-def blank(original: Any, mixin: Any) -> nn.Module:
+def blank(original: type, mixin: type) -> nn.Module:
     return object.__new__(mixed_class(original, mixin))
 
 
@@ -110,14 +110,15 @@ def set_class(module: Any, kind: Any) -> None:
             vars(module)[name] = kind.forward.__get__(module)
 
 
-def mix_in(module: Any, mixin: Any, **attributes: Any) -> None:
+def mix_in(module: nn.Module, mixin: type, **attributes: object) -> None:
     """The attributes are no children or buffers: they stay out of the state_dict."""
     restore(module)
-    set_class(module, mixed_class(module.__class__, mixin))
+    original: type = type(module)
+    set_class(module, mixed_class(original, mixin))
     vars(module).update(attributes)
 
 
-def restore(layer: Any) -> None:
+def restore(layer: nn.Module) -> None:
     if isinstance(layer, Mixin):
         layer.before_restoring()
         for name in layer.attributes:

@@ -1,7 +1,7 @@
 """What a linear layer is for. Heads, routers and adapters are the ones that FP8 harms."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -23,7 +23,7 @@ def is_adapter(name: str) -> bool:
     return bool(re.search(r"(^|\.)lora_?(a|b|up|down)(\.|$)", name.lower()))
 
 
-def heads(model: nn.Module, layers: dict[str, Any]) -> list[str]:
+def heads(model: nn.Module, layers: Mapping[str, nn.Module]) -> list[str]:
     """What transformers calls a head, and what is named like one; or else the last layer."""
     own = {name: re.sub(WRAPPERS, "", name) for name in layers if not is_adapter(name)}
     found = set()

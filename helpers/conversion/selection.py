@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -24,6 +24,10 @@ from helpers.errors import SettingError
 from helpers.numerics.recipes import Recipe
 
 SHARDED = "its weight is sharded; convert before fully_shard"
+DEQUANTIZE = (
+    "load it in transformers 5.23 or newer, with "
+    "quantization_config=transformers.CompressedTensorsConfig(dequantize=True)"
+)
 CASTING = {"torch", "nn", "functional", "F", "linear", "matmul", "super", "forward"}
 CASTING |= {"weight", "bias", "T", "t", "to", "type_as", "dtype"}
 
@@ -40,7 +44,7 @@ def is_quantized(model: nn.Module) -> bool:
     return in_fp8 or any("quantization_scheme" in vars(module) for module in model.modules())
 
 
-def why_not_aligned(layer: Any, recipe: Recipe) -> str:
+def why_not_aligned(layer: nn.Module, recipe: Recipe) -> str:
     (outputs, inputs), multiple = shape_of(layer), 32 if recipe.scaling in ("mx", "nvfp4") else 16
     if inputs % multiple or outputs % multiple or not inputs * outputs:
         return f"its widths, {inputs} and {outputs}, are not both multiples of {multiple}"
@@ -48,7 +52,7 @@ def why_not_aligned(layer: Any, recipe: Recipe) -> str:
 
 
 def reasons_to_leave(
-    model: nn.Module, layers: dict[str, Any], keep: str | Iterable[str], keep_head: bool
+    model: nn.Module, layers: Mapping[str, nn.Module], keep: str | Iterable[str], keep_head: bool
 ) -> dict[str, str]:
     reasons: dict[str, list[str]] = {name: [] for name in layers}
     for name in matching(model, layers, keep):
@@ -73,7 +77,9 @@ def reasons_to_leave(
     return {name: "; ".join(found) for name, found in reasons.items()}
 
 
-def matching(model: nn.Module, layers: dict[str, Any], keep: str | Iterable[str]) -> list[str]:
+def matching(
+    model: nn.Module, layers: Mapping[str, nn.Module], keep: str | Iterable[str]
+) -> list[str]:
     patterns = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
     modules = dict(model.named_modules(remove_duplicate=False))
     kept: set[nn.Module] = set()
@@ -150,7 +156,7 @@ def bypassed(model: nn.Module, name: str) -> bool:
     return not re.search(rf"{layer}\b(?!\.)", code)
 
 
-def source_of(function: Any) -> str:
+def source_of(function: Callable[..., object]) -> str:
     try:
         return inspect.getsource(function)
     except (OSError, TypeError):  # typed at a prompt, or built in

@@ -6,17 +6,22 @@ way to take part in that loading. So the model looks up the trainer that calls i
 the reference to match.
 """
 
+from __future__ import annotations
+
 import copy
 import inspect
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from helpers.conversion.masters import set_dtype
 from helpers.conversion.mixins import Fp8Module, Mixin, mix_in, own_class
 from helpers.errors import SettingError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
 
 OWN_HEAD = "TRL's trainer computes the loss with its own head, outside FP8"
 
@@ -27,12 +32,12 @@ def has_trl_head(model: nn.Module) -> bool:
     return any(getattr(f, "__globals__", {}).get("__name__", "")[:4] == "trl." for f in forwards)
 
 
-def trl_heads(model: Any) -> list[nn.Module]:
+def trl_heads(model: PreTrainedModel) -> list[nn.Module]:
     """The heads whose work TRL has taken over."""
     return [lm.get_output_embeddings() for lm in model.modules() if has_trl_head(lm)]
 
 
-def calling_trainer() -> Any:
+def calling_trainer() -> Trainer | None:
     """The trainer from TRL whose code is running now, if there is one."""
     frame = inspect.currentframe() if "trl" in sys.modules else None
     while frame := frame and frame.f_back:
@@ -43,7 +48,7 @@ def calling_trainer() -> Any:
     return None
 
 
-def match_reference(trainer: Any, caller: Any) -> None:
+def match_reference(trainer: Trainer, caller: PreTrainedModel) -> None:
     """`caller` is a converted model that the trainer is calling, or a part of one."""
     model = language_model(trainer.model)
     if model is None or caller is not model.base_model:
@@ -62,21 +67,21 @@ def match_reference(trainer: Any, caller: Any) -> None:
         convert_alike(language_model(trainer.ref_model), model)
 
 
-def language_model(model: Any) -> Any:
+def language_model(model: nn.Module) -> PreTrainedModel:
     """The outermost model from transformers, inside any wrappers."""
     return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
 
 
-def is_plain(trainer: Any) -> bool:
+def is_plain(trainer: Trainer) -> bool:
     reference = language_model(trainer.ref_model)
     return reference is not None and not isinstance(reference.base_model, Mixin)
 
 
-def convert_alike(reference: Any, model: nn.Module) -> None:
+def convert_alike(reference: nn.Module, model: nn.Module) -> None:
     """Give each part of the reference the dtype and the conversion of the model's part."""
     parts = {name.replace(".base_layer", ""): part for name, part in model.named_modules()}
     for name, part in reference.named_modules():
-        if (like := parts.get(name)) is None or own_class(like) is not type(part):
+        if (like := parts.get(name)) is None or own_class(like) is not own_class(part):
             continue
         for key, weight in part.named_parameters(recurse=False):
             if (other := getattr(like, key, None)) is not None and other.is_floating_point():

@@ -5,10 +5,13 @@ it: no hook, no other class, and no patch. This is checked by `convert`, and aga
 Each function returns what it found, or an empty string.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 import sys
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +21,9 @@ from torch.nn.modules import module as torch_module
 from helpers.conversion.mixins import has_own_forward, is_sharded, own_class
 from helpers.families import family_of, family_of_class, head_layers, part
 from helpers.llama.lora import is_lora
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 GLOBAL_HOOKS = [
     getattr(torch_module, f"_global_{kind}_hooks")
@@ -42,7 +48,7 @@ def is_original(function: Any, home: str, name: str) -> bool:
     return made_in == home and function.__code__.co_qualname == name
 
 
-def patched_function(module: Any, *names: str) -> str:
+def patched_function(module: ModuleType, *names: str) -> str:
     for name in names:
         if not is_original(getattr(module, name), module.__name__, name):
             return f"{module.__name__}.{name} is patched"
@@ -119,7 +125,7 @@ def in_layer(layer: nn.Module) -> str:
     )
 
 
-def in_loss(model: Any) -> str:
+def in_loss(model: PreTrainedModel) -> str:
     """Between a language model's last hidden states and its loss."""
     from transformers.loss import loss_utils
 

@@ -1,9 +1,10 @@
 """What a conversion adds to a call of the whole model: autocast, and care for TRL's reference."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from helpers.conversion.masters import SIXTEEN_BITS, is_narrow
 from helpers.conversion.mixins import Mixin, is_sharded, mix_in
@@ -27,7 +28,7 @@ class WholeModel(Mixin):
                     return super().__call__(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         if self.autocast_dtype:  # `.half()` and `.float()` still choose what the model computes in
             self.autocast_dtype = fn(torch.empty(0, dtype=self.autocast_dtype)).dtype
         return super()._apply(fn, *args, **kwargs)

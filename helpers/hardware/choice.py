@@ -211,7 +211,7 @@ def _require(machine: Machine, precision: str, engine: str, scaling: str, target
     remedy = f"Use engine={best!r}, which runs here."
     # Installing TE only helps on a GPU that it can use.
     if engine == "te" and machine.at_least(TRIALS[_trial_name(precision, scaling)][0]):
-        remedy += f" Or mend the installation: {machine.te.fix}" if machine.te.fix else ""
+        remedy += f" Or fix the installation: {machine.te.fix}" if machine.te.fix else ""
     raise UnavailableError(
         f"The {engine} engine cannot run {precision} on {machine.name}: {trial.reason}. {remedy} "
         "`python -m helpers doctor` shows what this machine can run."

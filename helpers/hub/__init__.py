@@ -1,17 +1,23 @@
 """Models from Hugging Face: download one, find it in the cache, or build it without weights."""
 
+from __future__ import annotations
+
 import copy
 import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from helpers.data.corpus import offline
 from helpers.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 T = TypeVar("T")
 
@@ -41,7 +47,7 @@ def cached_folder(repository: str) -> str:
     return os.path.dirname(weights)
 
 
-def on_meta(config: Any, **settings: Any) -> Any:
+def on_meta(config: PretrainedConfig, **settings: object) -> PreTrainedModel:
     """The causal language model that `config` describes, with shapes and no values."""
     with quiet_transformers() as transformers, torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -52,7 +58,7 @@ def on_meta(config: Any, **settings: Any) -> Any:
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[ModuleType]:
     """The transformers package, without its progress bars, advice and warnings for a while."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -1,15 +1,20 @@
 """A small pretrained Llama to fine-tune: Hugging Face's SmolLM2, or a stand-in of its kind."""
 
+from __future__ import annotations
+
 import atexit
 import shutil
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from helpers.data.corpus import offline
 from helpers.hub import cached_folder, fetch, quiet_transformers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 NAME = "SmolLM2-135M-Instruct"
 REPOSITORY = f"HuggingFaceTB/{NAME}"
@@ -42,7 +47,7 @@ def download(repository: str = REPOSITORY) -> str:
         return snapshot_download(repository, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
-def sequences(tokenizer: Any, text: Tensor, length: int) -> Tensor:
+def sequences(tokenizer: PreTrainedTokenizerBase, text: Tensor, length: int) -> Tensor:
     """A text's bytes, such as `data.train`, as token ids [sequences, length]."""
     ids = tokenizer.encode(text.numpy().tobytes().decode(errors="ignore"), verbose=False)
     return torch.tensor(ids[: len(ids) // length * length]).view(-1, length)

@@ -11,11 +11,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from helpers.errors import SettingError, at_least, one_of
 from helpers.serving.precisions import Plan, row_bytes
-from helpers.serving.shapes import Shape
+from helpers.serving.shapes import Described, Shape
 
 LLAMA_70B = Shape(
     width=8192,
@@ -77,7 +76,7 @@ def get_gpu(name: str | Gpu, known: Mapping[str, Gpu] = CARDS) -> Gpu:
     return name if isinstance(name, Gpu) else known[one_of("GPU", name, known)]
 
 
-def weight_bytes(plan: Plan, model: Any = LLAMA_70B) -> float:
+def weight_bytes(plan: Plan, model: Described = LLAMA_70B) -> float:
     if plan.keep:
         raise SettingError("The estimate gives every layer the same scheme. Leave keep out.")
     shape = Shape.of(model)
@@ -85,7 +84,7 @@ def weight_bytes(plan: Plan, model: Any = LLAMA_70B) -> float:
     return blocks + 2 * shape.table_weights * (1 if shape.tied else 2)
 
 
-def kv_bytes(plan: Plan, model: Any = LLAMA_70B) -> float:
+def kv_bytes(plan: Plan, model: Described = LLAMA_70B) -> float:
     """For one token. A sliding window, which would drop old tokens, is not counted."""
     shape = Shape.of(model)
     return 2 * shape.layers * shape.kv_heads * row_bytes(shape.head, plan.kv)
@@ -101,7 +100,7 @@ def arithmetic(gpu: str, plan: Plan) -> str:
 
 
 def users_that_fit(
-    gpu: str, count: int, plan: Plan, given: Assumptions, model: Any = LLAMA_70B
+    gpu: str, count: int, plan: Plan, given: Assumptions, model: Described = LLAMA_70B
 ) -> int:
     """Each has room for a whole prompt and reply."""
     at_least("count", count, 1)
@@ -110,7 +109,7 @@ def users_that_fit(
 
 
 def step_seconds(
-    gpu: str, count: int, plan: Plan, users: int, given: Assumptions, model: Any = LLAMA_70B
+    gpu: str, count: int, plan: Plan, users: int, given: Assumptions, model: Described = LLAMA_70B
 ) -> dict[str, float]:
     """The parts of the time in which every user gets one token, with `count` GPUs as one."""
     at_least("count", count, 1)
@@ -152,7 +151,9 @@ class Deployment:
         return self.users * self.user_speed / self.count
 
 
-def best(gpu: str, plan: Plan, given: Assumptions, model: Any = LLAMA_70B) -> Deployment | None:
+def best(
+    gpu: str, plan: Plan, given: Assumptions, model: Described = LLAMA_70B
+) -> Deployment | None:
     """The GPUs and users that give most tokens a GPU; None if nothing fits and is fast enough."""
     found, shape = [], Shape.of(model)
     for count in GPU_COUNTS:

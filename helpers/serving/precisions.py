@@ -1,5 +1,7 @@
 """Emulated serving precisions, for a `Pretrained` or for a bare model that `linears` knows."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,9 @@ from helpers.numerics.formats import FORMATS
 from helpers.numerics.scaling import FP32, amax, quantize_dequantize, scale_for
 from helpers.numerics.schemes import fake_quantize
 from helpers.serving.pretrained import Pretrained, linears
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Bits of a value, bits of a scale, and the values that share one (None: a whole row).
 # A tensor's one FP32 scale is too small to count.
@@ -107,13 +112,13 @@ def applied(lm: Pretrained | nn.Module, plan: Plan) -> Iterator[None]:
         yield
 
 
-def attentions(model: Any) -> list[Any]:
+def attentions(model: PreTrainedModel) -> list[Any]:
     """A Llama's attention modules. GPT-2 is of no family, and gives none."""
     family = FAMILIES.get(model.config.model_type)
     return [m for name, m in model.named_modules() if family and name.endswith(family.attention)]
 
 
-def model_of(lm: Pretrained | nn.Module) -> Any:
+def model_of(lm: Pretrained | nn.Module) -> PreTrainedModel:
     return lm.model if isinstance(lm, Pretrained) else lm
 
 
@@ -133,7 +138,9 @@ def round_into_cache(scheme: str, _: nn.Module, args: Any, options: dict[str, An
     name = "cache" if "cache" in options else "past_key_values"  # it depends on the release
     cache = options[name]
 
-    def update(keys: Tensor, values: Tensor, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        keys: Tensor, values: Tensor, *more: object, **named: object
+    ) -> tuple[Tensor, Tensor]:
         keys, values = (quantize(x, scheme).to(x.dtype) for x in (keys, values))
         return (keys, values) if cache is None else cache.update(keys, values, *more, **named)
 

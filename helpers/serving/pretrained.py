@@ -1,9 +1,11 @@
 """A pretrained language model and real text to run it on: GPT-2, its stand-in, or your Llama."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,9 @@ from helpers.randomness import private_random_state
 from helpers.sizes import VOCABULARY, get_size
 from helpers.training.loop import train
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 REPOSITORY = "openai-community/gpt2"
 STAND_IN_SIZE, STAND_IN_STEPS = get_size("tiny", layers=3, context=128, batch=8), 150
 # The parts of a block, by the course's names and by those of transformers.
@@ -30,7 +35,7 @@ NORMS = {"norm1": "ln_1", "norm2": "ln_2"}
 class Pretrained:
     name: str  # for captions
     is_gpt2: bool
-    model: Any  # from transformers, in eval mode. The stand-in is a `GPT2LMHeadModel` too
+    model: PreTrainedModel  # in eval mode. The stand-in is a `GPT2LMHeadModel` too
     data: Data
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
@@ -87,7 +92,7 @@ class Pretrained:
         return f"{self.name}, {weights / 1e6:.1f} million weights, on {self.data.name}"
 
 
-def linears(model: Any) -> dict[str, nn.Module]:
+def linears(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The blocks' linear layers. A Llama's have the names that `convert` and `export` know them by.
 
     GPT-2's are named as in the course's GPT, such as "blocks.0.fc2". They are transformers'
@@ -114,7 +119,9 @@ def linears(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def wrap(model: Any, tokenizer: Any, name: str, data: Data | None = None) -> Pretrained:
+def wrap(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, data: Data | None = None
+) -> Pretrained:
     """Your own Llama, Mistral, Qwen2 or Qwen3, in eval mode, with `data` or the course's text."""
     linears(model)  # refuses any other
     encode = partial(tokenizer.encode, verbose=False)  # or it warns of any text beyond the context
@@ -160,7 +167,7 @@ def stand_in(data: Data) -> Pretrained:
     )
 
 
-def as_gpt2(gpt: GPT) -> Any:
+def as_gpt2(gpt: GPT) -> PreTrainedModel:
     """The course's GPT is GPT-2's architecture without biases, so its weights fit that class."""
     size = gpt.size
     with quiet_transformers() as transformers, private_random_state("cpu"):

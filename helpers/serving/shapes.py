@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -13,6 +13,11 @@ from helpers.data.corpus import offline
 from helpers.errors import SettingError
 from helpers.hub import on_meta, quiet_transformers
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
+# A model's shape, its name or folder, its config, or the model itself.
+Described: TypeAlias = "Shape | str | os.PathLike[str] | PretrainedConfig | PreTrainedModel"
 ATTENTIONS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
@@ -46,7 +51,7 @@ class Shape:
         return self.vocabulary * self.width
 
     @classmethod
-    def of(cls, source: Any) -> "Shape":
+    def of(cls, source: Described) -> "Shape":
         """From a config, a model's name or folder, or a model. No weight is read."""
         if isinstance(source, Shape):
             return source
@@ -89,14 +94,14 @@ class Shape:
         return shape
 
 
-def unknown(config: Any) -> SettingError:
+def unknown(config: "PretrainedConfig") -> SettingError:
     return SettingError(
         f"Costs are known for decoders with ordinary attention and MLPs, and {config.model_type} "
         "is not one. Measure it with helpers.assess."
     )
 
 
-def weightless(source: Any) -> Any:
+def weightless(source: Described) -> "PreTrainedModel":
     """The causal language model that `source` describes, on the meta device."""
     with quiet_transformers() as transformers:
         config = getattr(source, "config", source)

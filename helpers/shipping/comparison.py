@@ -21,7 +21,7 @@ CHUNK = 2048  # positions whose logits are held at once
 
 
 @torch.no_grad()
-def compare(reference: nn.Module, candidate: nn.Module, batches: Any) -> Score:
+def compare(reference: nn.Module, candidate: nn.Module, batches: object) -> Score:
     """Score a causal language model against another. Each runs where it is, in eval mode.
 
     reference: it runs without FP8, even if it is converted, and is left as it was. So
@@ -62,7 +62,9 @@ def compare(reference: nn.Module, candidate: nn.Module, batches: Any) -> Score:
     return tally.score()
 
 
-def measure_sequence(reference: Any, candidate: Any, ids: Tensor, labels: Tensor) -> Tensor:
+def measure_sequence(
+    reference: nn.Module, candidate: nn.Module, ids: Tensor, labels: Tensor
+) -> Tensor:
     targets = F.pad(labels[1:], (0, 1), value=-100)
     scored = torch.cat([labels[1:], labels[-1:]]) != -100  # the last position has a KL too
     parts = []
@@ -100,10 +102,11 @@ def last_logits(model: Any, ids: Tensor, count: int) -> Tensor:
     return out[0, -count:]
 
 
-def sequences(batches: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def sequences(batches: object) -> Iterator[tuple[Tensor, Tensor]]:
     """Each sequence's tokens and labels, without padding. A packed row is cut into its texts."""
-    many = isinstance(batches, Iterable) and not isinstance(batches, Mapping | Tensor)
-    for batch in batches if many else [batches]:
+    if not isinstance(batches, Iterable) or isinstance(batches, Mapping | Tensor):
+        batches = [batches]
+    for batch in batches:
         fields = batch if isinstance(batch, Mapping) else {"input_ids": batch}
         ids = token_rows(fields.get("input_ids"), "input_ids")
         real = real_tokens(token_rows(fields.get("attention_mask", ids * 0 + 1), "masks"), ids)
@@ -118,7 +121,7 @@ def sequences(batches: Any) -> Iterator[tuple[Tensor, Tensor]]:
             yield from (text for text in texts if len(text[0]))
 
 
-def token_rows(values: Any, name: str) -> Tensor:
+def token_rows(values: object, name: str) -> Tensor:
     """Whole numbers [sequences, length], on the CPU."""
     try:
         rows = torch.atleast_2d(torch.as_tensor(values)).cpu()

@@ -1,5 +1,7 @@
 """`export`: write a model with real FP8 weights, in the compressed-tensors format."""
 
+from __future__ import annotations
+
 import copy
 import os
 import re
@@ -8,19 +10,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from helpers.conversion.selection import reasons_to_leave
+from helpers.conversion.selection import DEQUANTIZE, is_quantized, reasons_to_leave
 from helpers.errors import CheckpointError, DivergedError, SettingError, UnavailableError, as_path
 from helpers.families import FAMILIES
 from helpers.hub import on_meta, quiet_transformers
 from helpers.numerics.updates import fp8_rows, narrowed
 from helpers.shipping.unwrapping import base_model, plain_tensors
+
+if TYPE_CHECKING:
+    from compressed_tensors.quantization import QuantizationConfig
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 # vLLM joins each group into one matrix, and refuses a checkpoint that keeps only a part of one.
 JOINED = {
@@ -34,7 +41,7 @@ ADVICE = "Quantize it with llm-compressor."
 def export(
     model: nn.Module,
     folder: str | os.PathLike[str],
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     *,
     dtype: torch.dtype | None = None,
     keep: str | Iterable[str] = (),
@@ -80,15 +87,16 @@ def export(
     return target
 
 
-def blank_model(transformers: Any, model: Any, dtype: torch.dtype | None) -> Any:
+def blank_model(
+    transformers: ModuleType, model: PreTrainedModel, dtype: torch.dtype | None
+) -> PreTrainedModel:
     """What `from_pretrained` will build and expect to fill, with no weights."""
     kind = type(model).__name__
     # SGLang would serve a float32 config in FP16, which can overflow.
     dtype = dtype or (torch.float16 if model.dtype == torch.float16 else torch.bfloat16)
-    if getattr(model.config, "quantization_config", None):
+    if getattr(model.config, "quantization_config", None) or is_quantized(model):
         raise SettingError(
-            "The model is quantized already. Export the one that it was made from, or load it with "
-            "quantization_config=transformers.CompressedTensorsConfig(dequantize=True)."
+            f"The model is quantized already. Export the one it was made from, or {DEQUANTIZE}."
         )
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise SettingError(f"dtype is {dtype!r}. Give torch.bfloat16, float16 or float32.")
@@ -100,14 +108,16 @@ def blank_model(transformers: Any, model: Any, dtype: torch.dtype | None) -> Any
     try:
         blank.generation_config.validate(strict=True)
     except ValueError as error:
-        raise SettingError(f"Mend model.generation_config, and export again. {error}") from None
+        raise SettingError(f"Fix model.generation_config, and export again. {error}") from None
     for name, weight in blank.named_parameters():
         if weight.dim() > 2:
             raise SettingError(f"{name} is no matrix: it holds experts or a convolution. {ADVICE}")
     return blank
 
 
-def fp8_config(blank: Any, keep: str | Iterable[str], weights_only: bool) -> Any:
+def fp8_config(
+    blank: PreTrainedModel, keep: str | Iterable[str], weights_only: bool
+) -> QuantizationConfig:
     """What config.json will tell the loader: the scheme, and the layers that do not follow it."""
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
@@ -135,7 +145,9 @@ def fp8_config(blank: Any, keep: str | Iterable[str], weights_only: bool) -> Any
     )
 
 
-def fp8_state(model: Any, blank: Any, config: Any) -> dict[str, Tensor]:
+def fp8_state(
+    model: PreTrainedModel, blank: PreTrainedModel, config: QuantizationConfig
+) -> dict[str, Tensor]:
     """The checkpoint's tensors, on the CPU. They leave the GPU one at a time."""
     from compressed_tensors.quantization.utils import calculate_qparams
 

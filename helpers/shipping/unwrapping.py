@@ -1,13 +1,18 @@
 """The plain model inside a training run's wrappers and adapters, read without changing it."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from helpers.conversion.mixins import restore
 from helpers.errors import SettingError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def unwrapped(module: Any) -> Any:
@@ -18,7 +23,7 @@ def unwrapped(module: Any) -> Any:
     return module if inner is None else unwrapped(inner)
 
 
-def base_model(model: Any) -> Any:
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
     """The same, and from inside peft's model too. Its layers still hold their adapters."""
     model = unwrapped(model)
     if not hasattr(type(model), "get_base_model"):

@@ -50,6 +50,7 @@ def test_a_model_that_is_still_quantized_is_refused(options, used, tmp_path):
         helpers.convert(with_lora(model), **options)
     with pytest.raises(SettingError, match="reference rounds to FP8"):
         helpers.compare(model, small(), tokens())
+    pytest.importorskip("transformers", "5.23")  # before that, it goes on rounding
     widen = hf.CompressedTensorsConfig(dequantize=True)
     with pytest.warns(UserWarning, match="quantization_config"):
         model = hf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=widen)

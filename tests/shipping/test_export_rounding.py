@@ -44,6 +44,7 @@ def share(kept, update):
 
 
 def dequantized(folder, dtype=None):
+    pytest.importorskip("transformers", "5.23")  # before that, it goes on rounding
     widen = hf.CompressedTensorsConfig(dequantize=True)
     return hf.AutoModelForCausalLM.from_pretrained(folder, quantization_config=widen, dtype=dtype)
 
