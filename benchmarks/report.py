@@ -12,7 +12,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from benchmarks.experiments.fine_tuning import CASES as FINE_TUNING
+from benchmarks.experiments.fine_tuning import SETTINGS
 from benchmarks.experiments.single_pass import gaps
 from benchmarks.experiments.te_split import COMPARED
 from helpers import recorded
@@ -25,7 +25,6 @@ from helpers.recorded.gaps import fine_tuning_gaps, from_scratch_gaps
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)
 SIZES = GPT_SIZES
-FINE_TUNES = "fine_tuning", "fine_tuning_long"
 PICTURED = {
     "wide": "GPT 0.4B",
     "llama-1b": "Llama 1B",
@@ -161,43 +160,32 @@ def single_pass() -> str:
     return f"{result['text']}:\n\n" + table(heading, map(line, gaps(result).itertuples()))
 
 
-def fine_tuning(names: Iterable[str] = FINE_TUNES) -> str:
-    def line(key: tuple[str, str], runs: Any) -> list[str]:
-        mean = runs.mean()
-        saved = f"**{signed(mean.saved, 2)}** ± {half_interval(runs.saved):.2%}"
-        scores = signed(mean.trained, 2), saved, signed(mean.saved_bf16, 2)
-        cells = [*scores, signed(mean.exported, 2), f"{mean.kept:.0%}"]
-        return [
-            key[0],
-            f"`{key[1]}`",
-            f"{mean.loss:.4f}",
-            *(["–"] * 5 if key[1] == "bf16" else cells),
-        ]
+def fine_tuning() -> str:
+    def line(setting: str, case: str) -> list[str]:
+        runs = frame.loc[setting, case]
+        mean, margin = runs.mean(), half_interval(runs.saved)
+        saved = f"**{signed(mean.saved, 2)}** ± {margin:.2%}"
+        others = (signed(mean[score], 2) for score in ("saved_bf16", "exported"))
+        gaps = [signed(mean.trained, 2), saved, *others, f"{mean.kept:.0%}"]
+        return [setting, f"`{case}`", f"{mean.loss:.4f}", *(["–"] * 5 if case == "bf16" else gaps)]
 
-    frame = fine_tuning_gaps(*map(recorded.load, names))
-    settings = list(frame.index.unique("setting"))
-    groups = sorted(
-        frame.groupby(["setting", "case"]),
-        key=lambda group: (settings.index(group[0][0]), list(FINE_TUNING).index(group[0][1])),
-    )
-    scores = ["As trained", "As saved", "Saved, in BF16", "Exported", "Gain kept"]
-    return table(["Run", "Case", "Saved loss", *scores], starmap(line, groups))
-
-
-def fine_tuning_check() -> str:
-    return fine_tuning(["fine_tuning_check"])
+    frame = fine_tuning_gaps(recorded.load("fine_tuning")).sort_index()
+    rows = (line(name, case) for name, setting in SETTINGS.items() for case in setting.cases)
+    scores = ["As trained", "As saved", "Saved, run in BF16", "As exported", "Gain kept"]
+    return table(["Run", "Case", "Saved loss", *scores], rows)
 
 
 def fine_tuning_headline() -> str:
-    means = fine_tuning_gaps(*map(recorded.load, FINE_TUNES)).groupby(["setting", "case"]).mean()
+    means = fine_tuning_gaps(recorded.load("fine_tuning")).groupby(["setting", "case"]).mean()
 
-    def line(setting: str) -> list[str]:
-        rows = (means.loc[setting].reindex(["fp8-fused", "fp8-torchao"])).itertuples()
-        cells = (f"{signed(r.saved, 2)}, {r.kept:.0%}" if r.loss > 0 else "–" for r in rows)
-        return [setting, *cells]
+    def cells(setting: str) -> Iterable[str]:
+        for score in "saved", "saved_bf16":
+            for case in "fp8-fused", "fp8-torchao":
+                gap = means[score].get((setting, case))
+                yield "–" if gap is None else signed(gap, 2)
 
-    settings = (row["setting"] for name in FINE_TUNES for row in recorded.load(name)["rows"])
-    return table(["Run", "`fp8-fused`", "`fp8-torchao`"], map(line, dict.fromkeys(settings)))
+    heading = ["Run", "Fused", "torchao", "Fused, run in BF16", "torchao, run in BF16"]
+    return table(heading, ([setting, *cells(setting)] for setting in SETTINGS))
 
 
 def from_scratch() -> str:
@@ -221,7 +209,7 @@ def forecast_errors() -> str:
 MAKERS = (
     *(headline, hardware, speed, memory, gradients, profile, convergence, single_pass, fp4),
     *(te_split, launch, forecast_errors),
-    *(fine_tuning, fine_tuning_check, fine_tuning_headline, from_scratch),
+    *(fine_tuning, fine_tuning_headline, from_scratch),
 )
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}
 TABLES |= {

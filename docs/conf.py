@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parent / "extensions"))
 project = html_title = "FP8 training, measured"
 extensions = ["myst_nb", "chapters", "mathml", "source_pages"]
 root_doc = "README"
-include_patterns = ["README.md", "notebooks/*.ipynb", "docs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "notebooks/*.ipynb", "docs/*.md"]
 nb_execution_mode = "off"
 nb_code_prompt_show = "Show the check"
 nb_code_prompt_hide = "Hide the check"
@@ -28,7 +28,7 @@ html_js_files = [("enlarge.js", {"defer": "defer"})]
 # A pattern adds the pages that are not named before it.
 SIDEBAR = {
     "The course": ["notebooks/*"],
-    "Look-up": ["docs/cheat-sheet*", "docs/glossary*", "docs/*"],
+    "Look-up": ["docs/cheat-sheet*", "docs/glossary*", "docs/*", "CHANGELOG"],
 }
 
 

@@ -146,7 +146,6 @@ def scores_of(model: Any, held_out: Tensor, mixed: bool = True) -> dict[str, flo
 def fine_tune(
     folder: str, ids: np.ndarray, name: str, setting: Setting, case: str, seed: int
 ) -> dict[str, Any]:
-    torch.set_num_threads(2)  # other runs share the CPU
     torch.manual_seed(seed)
     text = torch.from_numpy(ids).to("cuda" if torch.cuda.is_available() else "cpu").long()
     model = load(folder, text.device)
@@ -191,7 +190,9 @@ def paired_runs(
     ]
     # The slowest start first. Going seed by seed keeps the largest from running together.
     runs.sort(key=lambda run: (run[2] != "fp8-linears", run[3]))
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    torch.set_num_threads(1)  # with more threads than cores, they spend their time waiting
+    with ProcessPoolExecutor(jobs, spawn, torch.set_num_threads, (1,)) as pool:
         run = partial(when_there_is_room, folder, text.int().numpy())
         rows = pool.map(run, *zip(*runs, strict=True))
         held_out = text[:HELD_OUT].to("cuda" if torch.cuda.is_available() else "cpu")

@@ -88,19 +88,16 @@ def cast(x: Tensor, slot: Slot) -> Fp8:
 
 
 def cast_and_transpose(
-    parts: list[Tensor], slot: Slot, gelu_input: Fp8 | None = None, factors: Tensor | None = None
+    parts: list[Tensor], slot: Slot, factors: Tensor | None = None
 ) -> tuple[Fp8, Fp8]:
-    """The `parts`, side by side, and their transpose. A gradient can pass through a GELU first.
-
-    `factors` multiply the columns of a single part.
-    """
+    """The `parts`, side by side, and their transpose. `factors` scale a single part's columns."""
     affine = None if factors is None else (factors, None)
     height, widths = len(parts[0]), [part.shape[1] for part in parts]
     rows = empty(parts[0], slot, height, sum(widths))
     columns = empty_transpose(parts[0], slot, height, sum(widths))
     places = zip(rows.data.split(widths, 1), columns.data.split(widths), strict=True)
     for part, (into_rows, into_columns) in zip(parts, places, strict=True):
-        launch_cast(slot, part.contiguous(), into_rows, into_columns, affine, gelu_input)
+        launch_cast(slot, part.contiguous(), into_rows, into_columns, affine)
     return rows, columns
 
 

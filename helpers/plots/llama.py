@@ -63,21 +63,24 @@ def losses(curves: Mapping[str, Sequence[float]], title: str) -> None:
     plt.show()
 
 
-def gaps(*results: Result) -> None:
-    """Each fine-tune's gap in held-out loss as it was saved, beside torchao's."""
-    saved = fine_tuning_gaps(*results)["saved"]
+def gaps(result: Result) -> None:
+    """Each fine-tune's gap in held-out loss as it was saved, beside torchao's and FP32's."""
+    saved = fine_tuning_gaps(result)["saved"]
     _, axes = plt.subplots(figsize=(8, 3.4))
     settings = list(saved.index.unique("setting"))
-    for name, marker, shift in ("fp8-fused", "o", -0.14), ("fp8-torchao", "s", 0.14):
-        own = saved.xs(name, level="case")
+    for case, label, marker, color, shift in [
+        ("fp8-fused", "fused FP8", "o", COLORS["fp8"], -0.18),
+        ("fp8-torchao", "torchao's FP8", "s", NEUTRALS[3], 0),
+        ("fp32", "FP32", "D", COLORS["fp32"], 0.18),
+    ]:
+        own = saved.xs(case, level="case")
         rows = [settings.index(setting) + shift for setting, _ in own.index]
-        color = COLORS["fp8"] if name == "fp8-fused" else NEUTRALS[4]
-        axes.plot(own, rows, marker, color=color, alpha=0.75, label=name)
+        axes.plot(own, rows, marker, color=color, alpha=0.8, label=label)
     axes.axvline(0, color=COLORS["bf16"], label="BF16")
     axes.set_yticks(range(len(settings)), settings)
-    axes.invert_yaxis()
+    axes.set_ylim(len(settings) - 0.5, -0.5)
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     axes.set_xlabel("the saved model's held-out loss above BF16's, one point for each seed")
-    axes.set_title(f"A fine-tune in FP8 ends close to BF16\nSmolLM2, {results[0].label}")
+    axes.set_title(f"A fine-tune in FP8 ends close to BF16\nSmolLM2, {result.label}")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     plt.show()

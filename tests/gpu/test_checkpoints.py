@@ -155,8 +155,9 @@ def test_a_cuda_build_without_nccl_trains_over_gloo(tmp_path):
     script.write_text(
         "import torch.distributed as dist, helpers\n"
         "from engine_checks import SIZE, TASK\n"
+        "from helpers.training.distributed import process_group\n"
         "dist.is_nccl_available = lambda: False\n"
-        "with helpers.training.distributed.process_group():\n"
+        "with process_group():\n"
         "    assert dist.get_backend() == 'gloo'\n"
         f"    helpers.train(TASK, 'fp8', 'emulated', SIZE, 6, out={str(tmp_path / 'run')!r})\n"
     )

@@ -179,7 +179,7 @@ class TestFused:
         assert all(gradient.any() for gradient in passes[0])
         torch.testing.assert_close(passes[1:], passes[:1] * 2, rtol=0, atol=0)
 
-    def test_the_gelus_backward_equals_autograd_s_and_the_released_operations(self):
+    def test_the_gelus_backward_equals_autograd_s(self):
         from helpers.engines import fp8_ops
 
         torch.manual_seed(0)
@@ -191,12 +191,8 @@ class TestFused:
         x = (kept.data.float() / 4).requires_grad_()
         (out := torch.nn.functional.gelu(x, approximate="tanh")).backward(grad.float())
         exact = [helpers.round_to(4 * t, f) for t, f in [(x.grad, "e5m2"), (out.detach(), "e4m3")]]
-        apart = *fp8_ops.cast_gradient([grad], backward, kept), fp8_ops.rebuild_gelu(kept, forward)
         together = fp8_ops.gelu_backward(grad, kept, backward, forward)
-        for got, alone, want in zip(
-            together, apart, [exact[0], exact[0].T, exact[1].T], strict=True
-        ):
-            assert relative_error(got.data.float(), alone.data.float()) < 0.005
+        for got, want in zip(together, [exact[0], exact[0].T, exact[1].T], strict=True):
             assert relative_error(got.data.float()[:, : want.shape[1]], want) < 0.02
 
     @pytest.mark.parametrize("shape", [(1, 1, 64), (3, 47, 384), (8, 512, 768), (1, 600, 8192)])

@@ -22,8 +22,9 @@ def trial(tmp_path, monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("name", [*record.names(), "benchmark"])
-def test_every_result_that_the_notebooks_show_is_from_an_h100(name):
+@pytest.mark.parametrize("name", sorted(p.stem for p in recorded.path_of("").parent.glob("*.json")))
+def test_every_result_is_from_an_h100_and_has_a_command(name):
+    assert name in [*record.names(), "benchmark"]
     assert recorded.load(name).label.startswith("recorded on NVIDIA H100")
 
 
@@ -104,6 +105,17 @@ def test_paired_runs_give_rows_like_the_recorded_ones(monkeypatch):
     assert [(row["case"], row["seed"]) for row in result["rows"]] == [("fp8", s) for s in range(3)]
     for row in result["rows"]:
         assert row.keys() == stored["rows"][0].keys() and row["val_steps"] == [2, 4]
+
+
+def test_the_fine_tunes_show_what_the_course_says_of_them():
+    gaps = fine_tuning_gaps(recorded.load("fine_tuning")).groupby(["case", "setting"]).mean()
+    ours, theirs = gaps.loc["fp8-fused"], gaps.loc["fp8-torchao"]
+    assert len(theirs) == 3 and (ours.loc[theirs.index].saved < 0.0025).all()
+    assert (ours.saved < 0.005).all() and (ours.exported < 0.0025).all()
+    for score in "saved", "saved_bf16":
+        assert (ours.loc[theirs.index][score] < theirs[score]).all()
+    assert (gaps.loc["bf16-no-masters"].kept < 0.15).all()
+    assert (gaps.loc["fp32"].saved < 0).all() and (gaps.loc["fp32"].saved_bf16 > 0.003).all()
 
 
 def test_gaps_pair_each_run_with_the_bf16_run_of_its_seed():
