@@ -195,7 +195,7 @@ class OwnDelayedScalingChecks:
 
 class DelayedScalingChecks:
     def test_priming_rescues_the_first_step(self, setting):
-        model = build(setting)
+        model = build(setting, recipe=helpers.Recipe(prime=False))
         tokens, targets = on_device(model)
 
         def weight_grads():
@@ -206,6 +206,16 @@ class DelayedScalingChecks:
         assert max(weight_grads()) == 0
         model.prime_scales(tokens, targets)
         assert min(weight_grads()) > 0
+
+    @pytest.mark.parametrize("factor", [2.0**-30, 1 / 16, 2.0**16])
+    def test_a_new_model_has_right_gradients_whatever_the_loss_is_scaled_by(self, setting, factor):
+        model, plain = build(setting), helpers.build_model(SIZE, "fp32")
+        for step in range(3):
+            for each in model, plain:
+                each.zero_grad()
+                (factor * each.loss(*on_device(each, step))).backward()
+            for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+                assert relative_error(got.grad, wanted.grad) < 0.2
 
     def test_scales_are_the_emulated_engines(self, setting):
         recipe = helpers.Recipe(margin=1, history=8)

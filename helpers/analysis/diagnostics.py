@@ -1,6 +1,7 @@
 """What FP8 does to a model's tensors: their scales over time, and what each cast loses."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import pandas as pd
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from helpers.engines.emulated import EmulatedLinear
 from helpers.errors import SettingError
+from helpers.model.gpt import GPT
 from helpers.numerics.quantizers import DelayedQuantizer, Quantizer
 from helpers.numerics.scaling import amax
 from helpers.randomness import private_random_state
@@ -80,20 +82,23 @@ def cast_losses(model: nn.Module | Run, loss: Callable[[], Tensor]) -> pd.DataFr
     def watch(key: tuple[str, str], cast: Quantizer, args: tuple[Tensor, bool]) -> None:
         tallies.setdefault(key, []).append(tally(cast, args[0].detach()))
 
-    casts = {(name, role): c for name, layer in layers.items() for role, c in layer.casts.items()}
-    hooks = [cast.register_forward_pre_hook(partial(watch, key)) for key, cast in casts.items()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    try:
+    def both_passes() -> None:
         with private_random_state(next(model.parameters()).device), torch.enable_grad():
             value = loss()
             if value.requires_grad and weights:  # a frozen model has no gradients to cast
                 torch.autograd.grad(value, weights, allow_unused=True)
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for buffer, before in buffers:
-            buffer.copy_(before)
+
+    casts = {(name, role): c for name, layer in layers.items() for role, c in layer.casts.items()}
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    with ExitStack() as restore:
+        for buffer in model.buffers():
+            restore.callback(buffer.copy_, buffer.clone())
+        if isinstance(model, GPT) and model.is_cold():  # its priming passes must not be counted
+            restore.callback(setattr, model, "primed", False)
+            both_passes()
+        for key, cast in casts.items():
+            restore.enter_context(cast.register_forward_pre_hook(partial(watch, key)))
+        both_passes()
     if not tallies:
         raise SettingError("loss() ran none of this model's emulated layers. Make it call them.")
     ran = [key for key in casts if key in tallies]

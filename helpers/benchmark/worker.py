@@ -66,7 +66,8 @@ def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -
 
 def make_model(size: Size, case: Case) -> GPT:
     choice = choose("bf16" if case.torchao else case.precision, case.engine, case.recipe)
-    model = GPT(size, choice, choice.recipe, draw_on=choice.device)  # the CPU would take seconds
+    recipe = replace(choice.recipe, prime=False)  # `time_steps` primes all but the broken case
+    model = GPT(size, choice, recipe, draw_on=choice.device)  # the CPU would take seconds
     for index in range(size.layers):
         model.block(index).recompute = case.recompute
         if case.split_qkv:  # TE changes path if Q and K have norms, even ones that do nothing

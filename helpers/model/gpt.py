@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol, cast
 
 import torch
@@ -13,6 +14,7 @@ from helpers.engines.plain import Block
 from helpers.errors import OutOfMemoryError, SettingError, at_least, explain_out_of_memory
 from helpers.hardware.choice import Choice, choose
 from helpers.hardware.machine import detect
+from helpers.model.priming import PASSES, primed_pass
 from helpers.numerics.recipes import Recipe
 from helpers.numerics.scaling import DelayedScale
 from helpers.randomness import private_random_state, seeded_generator
@@ -31,7 +33,10 @@ class GPT(nn.Module):
     """Token ids [batch, time] in, FP32 logits [batch, time, 256] out. `build_model` makes one.
 
     Weights are FP32 whatever the precision. Only the blocks' linear layers go below 16 bits.
+    Delayed scales prime themselves in the first forward and backward pass, unless they were loaded.
     """
+
+    primed = False  # once it is True, no pass checks `is_cold`, which waits for the GPU
 
     def __init__(
         self, size: Size, choice: Choice, recipe: Recipe, seed: int = 0, draw_on: str = "cpu"
@@ -68,6 +73,27 @@ class GPT(nn.Module):
                 f"The tokens have shape {list(tokens.shape)}. "
                 f"Give [batch, time], with time from 1 to {self.size.context}."
             )
+        if self.recipe.scaling == "delayed" and not self.primed and torch.is_grad_enabled():
+            return torch.compiler.disable(self.prime_if_cold)(tokens)
+        return self.logits(tokens)
+
+    def prime_if_cold(self, tokens: Tensor) -> Tensor:
+        # A CUDA graph must not record the priming. The warm-up before its capture has done that.
+        capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
+        if capturing or not any(weight.requires_grad for weight in self.blocks.parameters()):
+            return self.logits(tokens)
+        self.primed = not self.is_cold()
+        if self.primed:
+            return self.logits(tokens)
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        return primed_pass(partial(self.logits, tokens.clone()), weights)
+
+    def is_cold(self) -> bool:
+        """Whether the recipe asks for priming, and no gradient has been measured yet."""
+        scales = [state.scale for name, state in self.scales().items() if name.endswith("grad")]
+        return self.recipe.prime and bool(scales) and all(scale == 1 for scale in scales)
+
+    def logits(self, tokens: Tensor) -> Tensor:
         time = tokens.shape[1]
         x = (self.embedding(tokens) + self.positions.weight[:time]).to(self.dtype)
         x = F.dropout(x, self.size.dropout, self.training)
@@ -100,16 +126,15 @@ class GPT(nn.Module):
         }
 
     def prime_scales(self, tokens: Tensor, targets: Tensor, share: float = 1.0) -> None:
-        """Let delayed scaling see every tensor before a weight depends on it.
+        """Measure the delayed scales on this batch now, as after loading other weights.
 
-        A scale starts at 1, which rounds small gradients to zero. One pass is not enough: a layer
-        learns its gradient's size only once the layer after it lets a gradient through.
         `share` is the part of the batch that these tokens are, when several ranks divide it.
         """
         if not self.scales():
             return
+        self.primed = True
         with private_random_state(self.choice.device), torch.enable_grad():
-            for _ in range(4):
+            for _ in range(PASSES):
                 (share * self.loss(tokens, targets)).backward()
                 self.zero_grad()
 
