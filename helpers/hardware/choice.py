@@ -135,7 +135,10 @@ def _obstacle(precision: str, recipe: Recipe, target: str) -> str:
         native = target == "block" or precision == "fp32"
         return "" if native else f"native {precision.upper()} is a job for torch.autocast"
     if target != "block" and recipe.scaling == "delayed":
-        return "converted layers have kernels for recipe='current', not for delayed scaling"
+        return (
+            "converted layers have kernels for recipe='current' or Recipe('current', ...), "
+            "not for delayed scaling, which is what a Recipe has by default"
+        )
     if recipe.needs_emulation:
         return "no kernel has this recipe"
     return ""

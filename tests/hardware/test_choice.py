@@ -178,3 +178,24 @@ def test_a_drop_in_layer_follows_the_machine_and_its_device(name, recipe, device
     choice = choose("fp8", "auto", recipe, MACHINES[name], target="linear", device=device)
     assert (choice.engine, choice.recipe.scaling) == (engine, recipe or "current")
     assert reason in choice.reason
+
+
+@pytest.mark.parametrize("target", KERNELS)
+@pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
+def test_a_recipe_runs_where_its_name_does(machine, target):
+    written = {
+        "delayed": Recipe(),
+        "current": Recipe("current"),
+        "block": Recipe("block"),
+        "mxfp8": Recipe("mx"),
+    }
+    for name, recipe in written.items():
+        for precision in "auto", "fp8":
+            both = (choose(precision, "auto", r, machine, target=target) for r in (name, recipe))
+            assert len({choice.label for choice in both}) == 1
+
+
+def test_the_default_recipe_has_kernels_in_a_gpt_and_says_why_not_in_a_converted_layer():
+    ask = {"recipe": Recipe(), "machine": MACHINES["H100"]}
+    assert choose(**ask).engine == "te"
+    assert "Recipe('current', ...)" in choose(**ask, target="linear").reason
