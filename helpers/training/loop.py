@@ -22,7 +22,7 @@ from helpers.training.checkpoint import Checkpoint, Settings
 from helpers.training.interrupt import DeferredInterrupt
 from helpers.training.optimizers import learning_rate, lower_the_rate
 from helpers.training.run import Run
-from helpers.training.saving import UNSAVED, Store
+from helpers.training.saving import Store
 from helpers.training.state import capture, restore_training, seed_generators
 from helpers.training.step import TrainStep
 
@@ -51,7 +51,7 @@ def train(
 
     out: a folder to save the run in: every `save_every` steps (by default, at each evaluation),
         at the end, and on Ctrl-C, SIGTERM or SIGHUP. Without one, Ctrl-C keeps the run in memory.
-    resume: continue the run in `out`, or the one in memory. Repeat its other arguments.
+    resume: continue the run in `out`, or one in memory. Repeat its other arguments.
         To train a finished run further, raise `steps`.
     recipe: "delayed", "current", "block" or a `Recipe`; FP8's default is delayed scaling.
     optimizer: "adamw", or "adamw-8bit" to shrink its state on a GPU.
@@ -76,7 +76,7 @@ def train(
     with (
         explain_out_of_memory(doing, remedy),
         private_random_state(model.choice.device),
-        Store(out, UNSAVED) as store,
+        Store(out) as store,
     ):
         run, take_step = start(model, data, settings, store.open(settings, resume), graph)
         title, show = f"{run.label}, seed {seed}", progress and distributed.rank() == 0

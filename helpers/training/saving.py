@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from filelock import FileLock, Timeout
 
@@ -15,32 +16,13 @@ from helpers.training.run import Run
 from helpers.training.state import restore_run
 
 
-class Slot:
-    """Holds the latest checkpoint that has no folder to go to, or could not be written there."""
-
-    checkpoint: Checkpoint | None = None
-
-    def last(self) -> Checkpoint:
-        if self.checkpoint is None:
-            raise CheckpointError(
-                "No interrupted run is in memory. Give a saved run's folder. "
-                "A finished run can be trained further only if it was saved, with out=."
-            )
-        return self.checkpoint
-
-
-# The process owns this. A notebook's stop button leaves the user no value to hold, so `load_run()`
-# and `train(resume=True)` must find the run without being handed one.
-UNSAVED = Slot()
-
-
 def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "auto") -> Run:
     """The run that was saved with `out=folder`, on the best engine here for its precision.
 
     With no folder: the run that Ctrl-C or a full disk last left unsaved in this process.
     `run.engine` is what runs now, and `run.trained_with` what ran then.
     """
-    saved = UNSAVED.last() if folder is None else Checkpoint.read(as_path("folder", folder))
+    saved = Store.last_unsaved() if folder is None else Checkpoint.read(as_path("folder", folder))
     settings = saved.settings
     model = build_model(settings.size, settings.precision, engine, recipe=settings.recipe)
     return restore_run(saved, model)
@@ -49,14 +31,27 @@ def load_run(folder: str | os.PathLike[str] | None = None, *, engine: str = "aut
 class Store(ExitStack):
     """One run's hold on its folder, which lasts to the end of the `with` block."""
 
-    def __init__(self, out: str | os.PathLike[str] | None, slot: Slot) -> None:
+    # The furthest checkpoint of each run that no folder holds, with the latest run last. All stores
+    # share it: a notebook's stop button leaves the user no value to hand to the next call.
+    unsaved: ClassVar[dict[Settings, Checkpoint]] = {}
+
+    def __init__(self, out: str | os.PathLike[str] | None) -> None:
         super().__init__()
-        self.folder, self.slot = None if out is None else as_path("out", out), slot
+        self.folder = None if out is None else as_path("out", out)
         self.hold: tuple[Path, os.stat_result] | None = None  # the lock file, as it was claimed
         try:  # so that a change of directory cannot move it
             self.folder = self.folder and self.folder.absolute()
         except FileNotFoundError:
             raise CheckpointError("The working directory is gone. Give a full path.") from None
+
+    @classmethod
+    def last_unsaved(cls) -> Checkpoint:
+        if not cls.unsaved:
+            raise CheckpointError(
+                "No interrupted run is in memory. Give a saved run's folder. "
+                "A finished run can be trained further only if it was saved, with out=."
+            )
+        return next(reversed(cls.unsaved.values()))
 
     def open(self, settings: Settings, resume: bool) -> Checkpoint | None:
         """Claim the folder, and return the checkpoint to go on from, if there is one."""
@@ -71,7 +66,7 @@ class Store(ExitStack):
                 )
             saved: Checkpoint | None = Checkpoint.read(self.folder)
         elif resume:
-            saved = None if self.folder else self.slot.last()
+            saved = None if self.folder else self.unsaved.get(settings) or self.last_unsaved()
         else:
             return None
         if saved and saved.step == saved.settings.steps < settings.steps:  # train it further
@@ -82,8 +77,8 @@ class Store(ExitStack):
                 f"{'; '.join(changes)}. Repeat its settings, or start anew in another folder. "
                 "Only a finished run can be given more steps."
             )
-        held = self.slot.checkpoint
-        if held and held.settings == settings and (not saved or held.step > saved.step):
+        held = self.unsaved.get(settings)
+        if held and (not saved or held.step > saved.step):
             saved = held
             self.write(held)  # at once, so that a disk which is still full says so now
         if saved:
@@ -146,22 +141,25 @@ class Store(ExitStack):
 
     def write(self, checkpoint: Checkpoint) -> None:
         if self.folder is None:
-            self.slot.checkpoint = checkpoint
+            self.keep(checkpoint)
             return
         try:
             if self.lost_hold():
                 self.claim_again(self.folder, checkpoint)
             checkpoint.write(self.folder)
         except BaseException:
-            self.slot.checkpoint = checkpoint
+            self.keep(checkpoint)
             raise
+
+    def keep(self, checkpoint: Checkpoint) -> None:
+        earlier = self.unsaved.pop(checkpoint.settings, checkpoint)
+        self.unsaved[checkpoint.settings] = max(checkpoint, earlier, key=lambda each: each.step)
 
     def finished(self, settings: Settings) -> None:
         """An interrupted copy of a run that has now reached its end is of no more use."""
-        if self.slot.checkpoint and self.slot.checkpoint.settings == settings:
-            self.slot.checkpoint = None
+        self.unsaved.pop(settings, None)
 
     def how_to_go_on(self) -> str:
         if self.folder is None:
-            return "helpers.load_run() returns the run so far, and resume=True continues it."
+            return "helpers.load_run() returns its furthest step, and resume=True continues it."
         return f"It is saved in {self.folder}, and resume=True (--resume) continues it."

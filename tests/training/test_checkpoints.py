@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -34,7 +35,7 @@ from helpers.errors import CheckpointError, DivergedError, SettingError
 from helpers.hardware.machine import default_device
 from helpers.training import interrupt
 from helpers.training.checkpoint import FILE, VERSION, Checkpoint, rebuild
-from helpers.training.saving import UNSAVED, Slot, Store
+from helpers.training.saving import Store
 
 pytestmark = pytest.mark.skipif(
     default_device() != "cpu", reason="exact only on a CPU: set FP8_COURSE_DEVICE=cpu"
@@ -44,7 +45,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals 
 
 @pytest.fixture(autouse=True)
 def nothing_held_in_memory(monkeypatch):
-    monkeypatch.setattr(UNSAVED, "checkpoint", None)
+    monkeypatch.setattr(Store, "unsaved", {})
 
 
 @pytest.fixture(scope="module")
@@ -345,12 +346,12 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 
 
 def test_a_refused_run_leaves_the_lock_with_its_holder(tmp_path):
-    with Store(tmp_path, Slot()) as holder:
+    with Store(tmp_path) as holder:
         holder.claim(tmp_path)
         for _ in range(2):
             with (
                 pytest.raises(CheckpointError, match="Another run"),
-                Store(tmp_path, Slot()) as other,
+                Store(tmp_path) as other,
             ):
                 other.claim(tmp_path)
     assert os.listdir(tmp_path) == []
@@ -367,14 +368,22 @@ def test_a_disk_without_locks_is_used_and_says_so(whole, tmp_path, monkeypatch, 
     assert "Cannot lock" in capsys.readouterr().out and os.listdir(tmp_path) == [FILE]
 
 
-def test_a_store_keeps_only_what_it_cannot_write_in_the_slot_it_is_handed(stopped, tmp_path):
-    first, second, slot = Checkpoint.read(stopped), Checkpoint.read(stopped), Slot()
-    Store(None, slot).write(first)
-    Store(tmp_path, slot).write(second)
-    assert Store(None, slot).find(first.settings, resume=True) is first
-    with pytest.raises(CheckpointError, match="Cannot save"):
-        Store(tmp_path / "missing", slot).write(second)
-    assert slot.last() is second and UNSAVED.checkpoint is None
+def test_no_interrupted_run_takes_the_place_of_another(whole, capsys):
+    interrupt_after(5)
+    other = interrupt_after(3, seed=1)
+    assert_same_run(helpers.load_run(), other)
+    interrupt_after(2)  # the first cell again, without resume=True
+    assert helpers.load_run().losses == whole.losses[:5]
+    assert_same_run(train(seed=1, resume=True), train(seed=1))
+    assert_same_run(train(resume=True), whole)
+    assert re.findall(r"Resuming after step (\d)", capsys.readouterr().out) == ["3", "5"]
+    assert not Store.unsaved
+
+
+def test_a_run_that_its_folder_holds_is_not_kept_in_memory(tmp_path):
+    interrupt_after(2, out=tmp_path)
+    with pytest.raises(CheckpointError, match="No interrupted run"):
+        helpers.load_run()
 
 
 def test_weights_that_are_not_finite_never_replace_a_checkpoint(folder):

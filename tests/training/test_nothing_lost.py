@@ -19,7 +19,7 @@ from helpers.errors import CheckpointError
 from helpers.hardware.machine import default_device
 from helpers.training import interrupt
 from helpers.training.checkpoint import FILE, Checkpoint, checksum
-from helpers.training.saving import UNSAVED, Slot, Store
+from helpers.training.saving import Store
 
 pytestmark = [
     pytest.mark.skipif(default_device() != "cpu", reason="exact only on a CPU"),
@@ -29,7 +29,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def nothing_held_in_memory(monkeypatch):
-    monkeypatch.setattr(UNSAVED, "checkpoint", None)
+    monkeypatch.setattr(Store, "unsaved", {})
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +173,7 @@ def test_a_folder_that_goes_away_is_made_and_locked_again(accident, whole, tmp_p
         if len(run.losses) == 3:
             accident(out)
         if len(run.losses) == 5:
-            with pytest.raises(CheckpointError, match="Another run"), Store(out, Slot()) as other:
+            with pytest.raises(CheckpointError, match="Another run"), Store(out) as other:
                 other.claim(out)
 
     train(out=out, save_every=2, on_step=on_step)
@@ -185,7 +185,7 @@ def test_a_folder_that_goes_away_is_made_and_locked_again(accident, whole, tmp_p
 @pytest.mark.parametrize("newcomer", ["running", "finished", "a file"])
 def test_what_has_taken_a_deleted_folders_place_is_spared(newcomer, whole, folder, tmp_path):
     out = tmp_path / "run"
-    with Store(out, Slot()) as other:
+    with Store(out) as other:
 
         def take_over():
             shutil.rmtree(out)
