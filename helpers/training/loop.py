@@ -104,7 +104,7 @@ def train(
                     bar.update()
                 stop = distributed.total(request.pressed) > 0  # every rank stops, or none
                 if stop or (out is not None and (done % save_every == 0 or done == steps)):
-                    store.save(capture(run, take_step, settings, data))
+                    store.save(capture(run, take_step, settings))
                 if stop:  # raised, so that a loop over runs cannot take a short one for whole
                     raise KeyboardInterrupt(
                         f"Interrupted after step {done} of {steps}. {store.how_to_go_on()}"
@@ -134,7 +134,8 @@ def start(
     else:
         take_step = TrainStep(model, optimizer=settings.optimizer, graph=graph)
     if saved is not None:
-        return restore_training(saved, take_step), take_step
+        batch = data.batch(settings.size, saved.step, settings.seed)
+        return restore_training(saved, take_step, batch), take_step
     seed_generators(settings.seed)
     if model.recipe.prime:
         take_step.prime(*data.batch(settings.size, 0, settings.seed))

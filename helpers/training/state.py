@@ -5,9 +5,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from helpers.data.batches import Data
+from helpers.data.batches import Batch
 from helpers.errors import CheckpointError, DivergedError
 from helpers.model.gpt import GPT
+from helpers.randomness import seeded_generator
+from helpers.sizes import VOCABULARY
 from helpers.training import distributed
 from helpers.training.checkpoint import Checkpoint, Settings, State
 from helpers.training.optimizers import lower_the_rate
@@ -52,7 +54,7 @@ def seed_generators(seed: int, step: int = 0) -> None:
     torch.manual_seed((seed + 1_000_003 * distributed.rank() + 7919 * step) % 2**64)
 
 
-def capture(run: Run, step: TrainStep, settings: Settings, data: Data) -> Checkpoint:
+def capture(run: Run, step: TrainStep, settings: Settings) -> Checkpoint:
     """Every rank must call this, between two steps. Only rank 0's copy has the model in it."""
     taken = len(run.losses)
     if not all(weight.isfinite().all() for weight in run.model.parameters()):
@@ -60,10 +62,12 @@ def capture(run: Run, step: TrainStep, settings: Settings, data: Data) -> Checkp
             f"The weights are not finite after step {taken} ({run.label}), so they were not "
             f"saved. {lower_the_rate(settings.size.lr)}."
         )
+    shape = 2, settings.size.batch, settings.size.context
     tensors = {
         "losses": torch.tensor(run.losses, dtype=torch.float64),
         "step_times_ms": torch.tensor(run.step_times_ms, dtype=torch.float64),
-        "next_batch": torch.stack(data.batch(settings.size, taken, settings.seed)).byte(),
+        # Random bytes, never the user's text: a checkpoint gets shared.
+        "next_batch": torch.randint(VOCABULARY, shape, generator=seeded_generator(0)).byte(),
     }
     random = {name: module.get_rng_state() for name, module in generators(run.model).items()}
     for states in distributed.gather(random):
@@ -81,13 +85,14 @@ def capture(run: Run, step: TrainStep, settings: Settings, data: Data) -> Checkp
     return Checkpoint(settings, state, tensors)
 
 
-def restore_run(saved: Checkpoint, model: GPT) -> Run:
+def restore_run(saved: Checkpoint, model: GPT, batch: Batch | None = None) -> Run:
     """The weights, the scales and the history: all that it takes to generate."""
     live = model_tensors(model)
     fill({name: live[name] for name in live if name.startswith("weights.")}, saved)
     if live.keys() - saved.tensors.keys():
         # This engine has a scale that the one which saved the run did not. Measure it.
-        tokens, targets = saved.tensors["next_batch"].long().to(model.device)
+        parts = batch or saved.tensors["next_batch"]
+        tokens, targets = (part.long().to(model.device) for part in parts)
         model.prime_scales(*distributed.shard((tokens, targets)))
     fill({name: live[name] for name in live if name in saved.tensors and "fp8." in name}, saved)
     return Run(
@@ -101,9 +106,9 @@ def restore_run(saved: Checkpoint, model: GPT) -> Run:
     )
 
 
-def restore_training(saved: Checkpoint, step: TrainStep) -> Run:
+def restore_training(saved: Checkpoint, step: TrainStep, batch: Batch) -> Run:
     """And the optimizer and the random state: all that it takes to go on."""
-    run = restore_run(saved, step.model)
+    run = restore_run(saved, step.model, batch)
     distributed.reduce_amax(step.model)
     fill(optimizer_tensors(step), saved)
     step.scaler.load_state_dict(saved.state["loss_scaler"])

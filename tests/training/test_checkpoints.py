@@ -118,6 +118,21 @@ def test_a_scale_that_the_checkpoint_lacks_is_measured(folder):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("old", [False, True])
+def test_a_checkpoint_holds_none_of_the_text(old, tmp_path):
+    def lines_in(folder):
+        content = (folder / FILE).read_bytes()
+        return [line for line in TASK.text.encode().split() if line in content]
+
+    size = replace(DROPOUT, context=16)
+    if old:
+        shutil.copytree(FIXTURES / "run-v1", tmp_path, dirs_exist_ok=True)
+        size = helpers.load_run(tmp_path).model.size
+        assert lines_in(tmp_path)
+    train(size=size, steps=50 if old else 1, out=tmp_path, resume=old)
+    assert not lines_in(tmp_path)
+
+
 def test_resuming_on_another_engine_is_recorded(tmp_path):
     first = interrupt_after(3, precision="bf16", engine="emulated", out=tmp_path)
     second = train(precision="bf16", engine="torch", out=tmp_path, resume=True)
