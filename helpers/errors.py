@@ -92,7 +92,7 @@ def explain_out_of_memory(doing: str, remedy: str) -> Iterator[None]:
         raise
     except (RuntimeError, MemoryError) as error:
         # Only CUDA's allocator has an error class of its own.
-        signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+        signs = ("out of memory", "allocate memory", "not enough memory", "alloc_failed")
         if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
             raise OutOfMemoryError(f"Out of memory while {doing}. {remedy}") from None
         raise

@@ -1,9 +1,10 @@
 """Predict a GPT's peak training memory from its shape. It needs no GPU. Notebook 07 derives it."""
 
+from bisect import bisect
 from dataclasses import dataclass, replace
 
-from helpers.errors import as_float, at_least, one_of
-from helpers.sizes import VOCABULARY, Size
+from helpers.errors import at_least, one_of, positive
+from helpers.sizes import LARGEST_FIELD, VOCABULARY, Size
 
 MIB = 2**20
 WORKSPACES = 100 * MIB  # cuBLAS's scratch space, whatever the model
@@ -64,7 +65,5 @@ def peak_mib(size: Size, case: str, vocabulary: int = VOCABULARY) -> float:
 def largest(size: Size, case: str, field: str, gib: float) -> int:
     """The largest "batch", or "context" in steps of 256, that fits; 0 if none does."""
     step = {"batch": 1, "context": 256}[one_of("field", field, ("batch", "context"))]
-    value, gib = 0, as_float("gib", gib)
-    while peak_mib(replace(size, **{field: value + step}), case) <= USABLE * gib * 1024:
-        value += step
-    return value
+    values, room = range(step, LARGEST_FIELD, step), USABLE * positive("gib", gib) * 1024
+    return step * bisect(values, room, key=lambda n: peak_mib(replace(size, **{field: n}), case))

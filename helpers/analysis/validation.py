@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from helpers.data.batches import Data, as_data
-from helpers.errors import DivergedError, SettingError
-from helpers.model.generation import as_texts, generate
+from helpers.errors import DivergedError, SettingError, explain_out_of_memory
+from helpers.model.generation import MOST_PROMPTS, as_texts, generate
 from helpers.model.gpt import GPT, as_gpt, build_model
 from helpers.numerics.recipes import Recipe
 from helpers.training.loop import evaluate
@@ -18,7 +19,7 @@ from helpers.training.run import Run
 
 def exact_continuation(model: GPT | Run, prompts: Iterable[str], answers: Iterable[str]) -> float:
     """The share of prompts whose greedy continuation is the answer, byte for byte."""
-    prompts, answers = as_texts("prompts", prompts), list(answers)
+    prompts, answers = as_texts("prompts", prompts), list(islice(answers, MOST_PROMPTS + 1))
     if not prompts or len(prompts) != len(answers) or not all(answers):
         raise SettingError(
             f"There are {len(prompts)} prompts and {len(answers)} answers. "
@@ -73,7 +74,7 @@ def half_interval(values: Collection[float]) -> float:
 def held_out_logits(model: GPT | Run, data: Data, batches: int = 4) -> Tensor:
     """Logits [positions, 256] on validation text, where every model is given the same bytes."""
     model, data = as_gpt(model), as_data(data)
-    with model.evaluating():
+    with model.evaluating(), explain_out_of_memory("collecting logits", "Ask for fewer batches."):
         inputs = [tokens for tokens, _ in data.val_batches(model.size, batches)]
         return torch.cat([model(tokens.to(model.device)).flatten(0, 1) for tokens in inputs])
 

@@ -119,8 +119,9 @@ def main(args: argparse.Namespace) -> int:
         return 0
     try:
         install(release)
-    except UnavailableError as error:
-        print(f"\n{error}\nThe course still runs without Transformer Engine.", file=sys.stderr)
+    except (UnavailableError, OSError) as error:  # a full disk can refuse even a step's log
+        why = explain(f"OSError: {error}") if isinstance(error, OSError) else error
+        print(f"\n{why}\nThe course still runs without Transformer Engine.", file=sys.stderr)
         return 1
     print(f"Transformer Engine {release} is installed. `python -m helpers doctor` tries it.")
     return 0

@@ -17,7 +17,7 @@ LINE = 2 * LETTERS + 2  # with ">" and the newline: 16 bytes, so lines tile ever
 def reversal_task(lines: int = 20_000, seed: int = 0) -> Data:
     """No line occurs twice, so the validation tenth holds prompts that training never sees."""
     base = len(ALPHABET)
-    lines, seed = at_least("lines", lines, 200, up_to=base**LETTERS), at_least("seed", seed, 0)
+    lines, seed = at_least("lines", lines, 200, up_to=10**7), at_least("seed", seed, 0)
     numbers = np.random.default_rng(seed).choice(base**LETTERS, lines, replace=False)
     digits = numbers[:, None] // base ** np.arange(LETTERS) % base
     words = ("".join(ALPHABET[digit] for digit in row) for row in digits.tolist())

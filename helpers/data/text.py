@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from helpers.data.batches import Data
-from helpers.errors import SettingError, as_path
+from helpers.errors import SettingError, as_path, explain_out_of_memory
 from helpers.sizes import SIZES
 
 LARGEST = 2**30
@@ -18,13 +18,15 @@ REMEDY = (
 def load_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> Data:
     """Load UTF-8, or the `encoding` that is named. Tokens are UTF-8 bytes, with LF line ends."""
     path = as_path("path", path)
-    text = read(path, encoding or "utf-8").lstrip("\ufeff")  # a byte-order mark is not text
+    remedy = "Loading takes up to six times the file's size. Free some memory, or give a part."
+    with explain_out_of_memory(f"loading {path}", remedy):
+        text = read(path, encoding or "utf-8").lstrip("\ufeff")  # a byte-order mark is not text
+        data = Data.from_text(text, path.name)
     if not text or text.isspace():
         raise SettingError(f"{path} is empty, or only blank. Give a file with text in it.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise SettingError(f"{path} has a NUL on line {line}: it is binary, or UTF-16/32. {REMEDY}")
-    data = Data.from_text(text, path.name)
     data.check_fits(SIZES["tiny"])
     if path.suffix[1:].lower() in STRUCTURED:
         print(

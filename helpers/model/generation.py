@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from helpers.errors import DivergedError, SettingError, as_float, at_least, explain_out_of_memory
 from helpers.model.gpt import GPT, HoldsGPT, as_gpt
 from helpers.randomness import seeded_generator
+
+MOST_PROMPTS = MOST_NEW_TOKENS = 100_000
 
 
 def generate(
@@ -27,7 +30,7 @@ def generate(
     """
     model, prompts = as_gpt(model), as_texts("prompts", prompts)
     temperature = as_float("temperature", temperature)
-    at_least("max_new_tokens", max_new_tokens, 0)
+    at_least("max_new_tokens", max_new_tokens, 0, up_to=MOST_NEW_TOKENS)
     if top_k is not None:
         top_k = at_least("top_k", top_k, 1)
     if not 0 <= temperature < math.inf:
@@ -47,7 +50,8 @@ def as_texts(name: str, texts: Iterable[str]) -> list[str]:
     """A list, because a generator can be read only once."""
     if isinstance(texts, str) or not isinstance(texts, Iterable):
         raise SettingError(f"{name} is one {type(texts).__name__}. Give a list of strings.")
-    texts = list(texts)
+    texts = list(islice(texts, MOST_PROMPTS + 1))
+    at_least(f"The number of {name}", len(texts), 0, up_to=MOST_PROMPTS)
     if not all(isinstance(text, str) and text for text in texts):
         raise SettingError(f"One of the {name} is empty, or not text. Give at least one character.")
     return texts

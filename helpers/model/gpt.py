@@ -21,6 +21,7 @@ from helpers.randomness import private_random_state, seeded_generator
 from helpers.sizes import VOCABULARY, Size, get_size
 
 ACTIVATION_DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+MOST_LAYERS = 1000  # a million thin ones would fit in memory, but take an hour to build
 
 
 def activation_dtype(choice: Choice, recipe: Recipe) -> torch.dtype:
@@ -189,5 +190,6 @@ def build_model(
     choice = choose(precision, engine, recipe)
     doing, remedy = f"building the model ({size.name})", "Choose a smaller size."
     check_memory(4 * size.weights, doing, remedy)
+    at_least("layers", size.layers, 1, up_to=MOST_LAYERS)
     with explain_out_of_memory(doing, remedy):
         return GPT(size, choice, choice.recipe, seed)

@@ -54,8 +54,8 @@ class Recipe:
         one_of("scaling", self.scaling, SCALINGS)
         one_of("forward format", self.forward, FORMATS)
         one_of("gradient format", self.gradient, FORMATS)
-        at_least("margin", self.margin, 0)
-        at_least("history", self.history, 1)
+        at_least("margin", self.margin, 0, up_to=64)
+        at_least("history", self.history, 1, up_to=100_000)
         if self.margin and self.scaling != "delayed":
             raise SettingError("Only delayed scaling has a margin. Leave margin at 0.")
         if one_of("rule", self.rule, MX_RULES) != "up" and self.scaling != "mx":

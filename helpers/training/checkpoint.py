@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from helpers.errors import CheckpointError, at_least
+from helpers.errors import CheckpointError, at_least, explain_out_of_memory
 from helpers.numerics.recipes import Recipe
 from helpers.sizes import Size
 
@@ -109,7 +109,10 @@ class Checkpoint:
         path = folder / FILE
         try:
             path.open("rb").close()  # safetensors reports every failure to open as a missing file
-            with safe_open(path, "pt") as file:
+            with (
+                explain_out_of_memory(f"reading {path}", "Free twice the file's size."),
+                safe_open(path, "pt") as file,
+            ):
                 header = file.metadata() or {}
                 check_version(path, header)
                 # Cloned, because a mapped file must not be replaced or changed while it is in use.

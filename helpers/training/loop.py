@@ -148,7 +148,8 @@ def evaluate(model: GPT | Run, data: Data, *, shared: bool = False) -> float:
     shared: divide the work among `torchrun`'s ranks, which must then all make this call.
     """
     model, data, total, count = as_gpt(model), as_data(data), 0.0, 0
-    with model.evaluating():
+    remedy = "Free some memory, or use a model with a smaller batch."
+    with model.evaluating(), explain_out_of_memory("evaluating", remedy):
         for batch in data.val_batches(model.size):
             count += len(batch[0])
             tokens, targets = distributed.shard(batch) if shared else batch

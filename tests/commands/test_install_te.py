@@ -183,3 +183,13 @@ def test_a_failed_step_quotes_the_error_gives_a_fix_and_keeps_its_log(
     (log,) = Path(tmp_path).iterdir()
     assert all(part in str(caught.value) for part in (line, fix, str(log)))
     assert log.read_text().count("noise") == 50
+
+
+def test_a_full_disk_names_the_remedy(monkeypatch, capsys):
+    def fail(release):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(install_te, "install", fail)
+    monkeypatch.setattr(install_te, "import_problem", lambda: "absent")
+    assert install_te.main(argparse.Namespace(release=None, force=True)) == 1
+    assert "Free 3 GB" in capsys.readouterr().err

@@ -22,7 +22,9 @@ def new(precision="fp8"):
 
 def loss(model, call=None):
     tokens, targets = on_device(model)
-    return 1e-4 * F.cross_entropy((model if call is None else call)(tokens).flatten(0, 1), targets.flatten())
+    return 1e-4 * F.cross_entropy(
+        (model if call is None else call)(tokens).flatten(0, 1), targets.flatten()
+    )
 
 
 def plain_loop(model):
