@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from numbers import Integral
@@ -75,6 +76,11 @@ def as_path(name: str, value: object) -> Path:
     if not isinstance(value, str | bytes | os.PathLike):
         raise SettingError(f"{name} is a {type(value).__name__}. Give a path.")
     return Path(os.path.expanduser(os.fsdecode(value)))
+
+
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which `print` and Matplotlib refuse."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def check_is_model(model: object) -> None:

@@ -30,7 +30,7 @@ def progress_bar(total: int, description: str, show: bool = True, initial: int =
     ipython = sys.modules.get("IPython")
     in_notebook = show and ipython and hasattr(ipython.get_ipython(), "kernel")
     return tqdm(
-        desc=description,
+        desc=" ".join(description.splitlines()),
         total=total,
         initial=initial,
         file=NotebookLine() if in_notebook else sys.stderr,

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from helpers.data.batches import Data
-from helpers.errors import SettingError, as_path, explain_out_of_memory
+from helpers.errors import SettingError, as_path, explain_out_of_memory, printable
 from helpers.sizes import SIZES
 
 LARGEST = 2**30
@@ -18,10 +18,11 @@ REMEDY = (
 def load_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> Data:
     """Load UTF-8, or the `encoding` that is named. Tokens are UTF-8 bytes, with LF line ends."""
     path = as_path("path", path)
+    name = printable(path.name)
     remedy = "Loading takes up to six times the file's size. Free some memory, or give a part."
     with explain_out_of_memory(f"loading {path}", remedy):
         text = read(path, encoding or "utf-8").lstrip("\ufeff")  # a byte-order mark is not text
-        data = Data.from_text(text, path.name)
+        data = Data.from_text(text, name)
     if not text or text.isspace():
         raise SettingError(f"{path} is empty, or only blank. Give a file with text in it.")
     if "\0" in text:
@@ -30,7 +31,7 @@ def load_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> D
     data.check_fits(SIZES["tiny"])
     if path.suffix[1:].lower() in STRUCTURED:
         print(
-            f"{path.name} is read as plain text, so the model also learns its field names and "
+            f"{name} is read as plain text, so the model also learns its field names and "
             "syntax. To train on its content alone, save that as a .txt file."
         )
     return data

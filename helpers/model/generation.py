@@ -7,7 +7,14 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from helpers.errors import DivergedError, SettingError, as_float, at_least, explain_out_of_memory
+from helpers.errors import (
+    DivergedError,
+    SettingError,
+    as_float,
+    at_least,
+    explain_out_of_memory,
+    printable,
+)
 from helpers.model.gpt import GPT, HoldsGPT, as_gpt
 from helpers.randomness import seeded_generator
 
@@ -54,6 +61,8 @@ def as_texts(name: str, texts: Iterable[str]) -> list[str]:
     at_least(f"The number of {name}", len(texts), 0, up_to=MOST_PROMPTS)
     if not all(isinstance(text, str) and text for text in texts):
         raise SettingError(f"One of the {name} is empty, or not text. Give at least one character.")
+    if any(printable(text) != text for text in texts):
+        raise SettingError(f"One of the {name} holds half a character. Decode it as UTF-8 first.")
     return texts
 
 

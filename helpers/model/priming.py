@@ -5,7 +5,7 @@ loss, which may be divided among micro-batches, or summed. So it is measured dur
 the gradient that really arrives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -20,7 +20,7 @@ PASSES = 4
 Gradients = tuple[Tensor, ...]
 
 
-def primed_pass(forward: Callable[[], Tensor], weights: list[Tensor]) -> Tensor:
+def primed_pass(forward: Callable[[], Tensor], weights: Sequence[Tensor]) -> Tensor:
     """`forward()`, with its scales measured first. Only one gradient reaches each weight."""
     device = weights[0].device
     generator = torch if device.type == "cpu" else getattr(torch, device.type)

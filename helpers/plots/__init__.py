@@ -1,10 +1,13 @@
 """The look of the course's figures and tables. Each topic's own plots have a module here."""
 
+import html
 from collections.abc import Iterable, Mapping
 
 import matplotlib.pyplot as plt
 import pandas as pd
 from cycler import cycler
+from matplotlib.axis import Axis
+from matplotlib.text import Text
 
 # One colour per precision, from Okabe and Ito's palette for colour-blind readers.
 COLORS = {
@@ -35,6 +38,7 @@ KERNEL_COLORS = {
     "optimizer": "#444444",
     "other": NEUTRALS[2],
 }
+NO_MATH = "tex2jax_ignore mathjax_ignore"  # HTML classes: Jupyter typesets what lies between two $
 
 
 def use_style() -> None:
@@ -58,6 +62,20 @@ def use_style() -> None:
     )
 
 
+def show() -> None:
+    """Show the figure with its words as written. Matplotlib reads "$a$" in a name as a formula."""
+    figure = plt.gcf()
+    for axis in figure.findobj(Axis):
+        axis.get_ticklabels()  # fills them in
+    for text in figure.findobj(Text):
+        words = text.get_text()
+        if text.get_wrap():  # wrapping ignores parse_math
+            text.set_text(words.replace("$", r"\$"))
+        elif "$" in words and not words.startswith("$\\mathdefault"):  # as on a logarithmic axis
+            text.set_parse_math(False)
+    plt.show()
+
+
 def table(
     rows: pd.DataFrame | Iterable[object], caption: str, formats: Mapping[str, str] | None = None
 ) -> None:
@@ -73,11 +91,15 @@ def table(
         pattern = (formats or {}).get(str(column))
         shown[column] = [cell_text(value, pattern) for value in frame[column].tolist()]
     index = not isinstance(frame.index, pd.RangeIndex)
-    heading = f'<caption style="caption-side: top; text-align: left">{caption}</caption>\n<thead>'
-    html = shown.to_html(index=index, border=0).replace("<thead>", heading, 1)
+    page = shown.to_html(index=index, border=0, classes=NO_MATH)
+    page = page.replace("<thead>", f"{html_caption(caption)}\n<thead>", 1)
     display(
-        {"text/html": html, "text/plain": f"{caption}\n{shown.to_string(index=index)}"}, raw=True
+        {"text/html": page, "text/plain": f"{caption}\n{shown.to_string(index=index)}"}, raw=True
     )
+
+
+def html_caption(text: str) -> str:
+    return f'<caption style="caption-side: top; text-align: left">{html.escape(text)}</caption>'
 
 
 def cell_text(value: object, pattern: str | None) -> str:

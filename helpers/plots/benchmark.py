@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from helpers.benchmark.cases import BASELINE, LLAMA_SIZES
-from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS
+from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, show
 from helpers.recorded import Result
 
 SIZES = ("small", "wide", "xl")
@@ -81,7 +81,7 @@ def stacked(bars: Mapping[str, Mapping[str, float]], unit: str, title: str) -> N
     axes.invert_yaxis()
     axes.set(xlabel=unit, xlim=(0, 1.07 * widest), title=title)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    plt.show()
+    show()
 
 
 def memory_steps(benchmark: Result, size: str, steps: Mapping[str, str]) -> None:
@@ -97,7 +97,7 @@ def memory_steps(benchmark: Result, size: str, steps: Mapping[str, str]) -> None
     axes.margins(x=0.08)
     axes.set(xlabel="peak GiB allocated (change from the row above)")
     plt.suptitle(f"Size {size}, {benchmark.label}")
-    plt.show()
+    show()
 
 
 def break_even(layer: Result, benchmark: Result, cases: Sequence[str]) -> None:
@@ -121,7 +121,7 @@ def break_even(layer: Result, benchmark: Result, cases: Sequence[str]) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), handlelength=3)
     figure.suptitle(f"The wider the model, the more FP8 gains\n{benchmark.label}")
-    plt.show()
+    show()
 
 
 def source(module: str, name: str) -> None:

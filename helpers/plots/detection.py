@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 
 from helpers.hardware import capabilities
 from helpers.hardware.machine import Machine
-from helpers.plots import COLORS
+from helpers.plots import COLORS, show
 from helpers.recorded import Result
 
 # Each generation: its lowest compute capability, example devices, what precision="auto" takes.
@@ -44,7 +44,7 @@ def generations(machine: Machine) -> None:
         ax.set_title(f"Shaded: {machine.name}")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    plt.show()
+    show()
 
 
 def print_kernels(result: Result, *cases: str) -> None:
@@ -72,4 +72,4 @@ def fingerprints(result: Result, rounding: Mapping[str, float]) -> None:
     ax.set_xlabel("relative error of the product (%). Bands: emulated on the CPU")
     ax.set_title(f"Dots: {result.label}", pad=20)
     ax.grid(axis="y")
-    plt.show()
+    show()

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from helpers.numerics.formats import FORMATS, round_to
-from helpers.plots import COLORS, NEUTRALS
+from helpers.plots import COLORS, NEUTRALS, show
 from helpers.recorded import Result
 
 FIELDS = {"sign": "#DDDDDD", "exponent": "#C9C3E6", "mantissa": "#EBE8BE"}
@@ -35,7 +35,7 @@ def bit_layouts(value: float) -> None:
     ax.text(23.5, -0.9, "stored as", va="center")
     ax.set(xlim=(-12, 28), ylim=(len(FORMATS) - 0.5, -1.4), title=f"{value:g} in seven formats")
     ax.axis("off")
-    plt.show()
+    show()
 
 
 def number_lines(grids: Mapping[str, Sequence[float]], up_to: float) -> None:
@@ -54,7 +54,7 @@ def number_lines(grids: Mapping[str, Sequence[float]], up_to: float) -> None:
     whole.set_title("Every positive value, on a logarithmic axis (short ticks are subnormal)")
     for ax in ruler, whole:
         name_rows(ax, list(grids))
-    plt.show()
+    show()
 
 
 def close_up(grids: Mapping[str, Sequence[float]]) -> None:
@@ -68,7 +68,7 @@ def close_up(grids: Mapping[str, Sequence[float]]) -> None:
     ax.set(title=f"Every value from {start:g} to {end:g}, and how many there are", xlabel="value")
     ax.set_xlim(right=end + 0.12 * (end - start))
     name_rows(ax, list(grids))
-    plt.show()
+    show()
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
@@ -95,7 +95,7 @@ def error_by_magnitude() -> None:
     ax.set(xscale="log", yscale="log", xlim=(2.0**-32, 2.0**26), ylim=(1e-4, 2.2))
     ax.set(xlabel="magnitude of the value", ylabel="worst relative error")
     ax.set_title("A wider flat part means more range. A lower one means more precision")
-    plt.show()
+    show()
 
 
 def throughput(results: Sequence[Result]) -> None:
@@ -112,7 +112,7 @@ def throughput(results: Sequence[Result]) -> None:
         ax.set_xlim(0, 1.1 * max(max(other["tflops"].values()) for other in results))
         ax.set_title(f"Matmul of size {result['size']}, {result.label}")
     axes[-1, 0].set_xlabel("TFLOP/s")
-    plt.show()
+    show()
 
 
 def histogram(ax: Axes, x: Tensor, limits: tuple[float, float], **style: object) -> None:
@@ -137,7 +137,7 @@ def over_ranges(tensors: Mapping[str, Tensor], names: Sequence[str], title: str)
     bottom.set_xlabel("magnitude (pale bars: subnormal, with fewer digits)")
     top.set_title(title)
     top.legend()
-    plt.show()
+    show()
 
 
 def draw_curves(ax: Axes, curves: Mapping[str, Mapping[Any, float] | Sequence[float]]) -> None:
@@ -169,7 +169,7 @@ def errors(curves: Mapping[str, Mapping[Any, float]], xlabel: str, title: str) -
     if np.ptp(np.log10(ax.get_ylim())) < 1:
         ax.set(yscale="linear", ylim=(0, None))
     figure.legend(loc="outside right center")
-    plt.show()
+    show()
 
 
 def losses(curves: Mapping[str, Sequence[float]], title: str, window: int = 10) -> None:
@@ -184,7 +184,7 @@ def losses(curves: Mapping[str, Sequence[float]], title: str, window: int = 10) 
     ax.set(ylim=(lowest - 0.05, lowest + 1.3), xlabel="step", title=title)
     ax.set_ylabel(f"training loss, mean of {window} steps")
     figure.legend(loc="outside right center")
-    plt.show()
+    show()
 
 
 def stalled(runs: Mapping[str, Sequence[tuple[float, float]]], title: str) -> None:
@@ -196,4 +196,4 @@ def stalled(runs: Mapping[str, Sequence[tuple[float, float]]], title: str) -> No
     right.set(xlabel="step", ylabel="% of weights that did not move", ylim=(-3, 103))
     right.legend(title="weights kept in", loc="center right")
     figure.suptitle(title)
-    plt.show()
+    show()

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 from torch import Tensor
 
-from helpers.plots import BROKEN, COLORS
+from helpers.plots import BROKEN, COLORS, show
 
 Row = Mapping[str, Any]
 NAMES = {
@@ -52,7 +52,7 @@ def curves(rows: Sequence[Row], title: str) -> None:
     ax.set(xlabel="step", ylabel="validation loss (nats per byte)")
     ax.legend(title="Final loss against BF16", loc="upper left", bbox_to_anchor=(1, 1))
     figure.suptitle(title, wrap=True)
-    plt.show()
+    show()
 
 
 def widen_small_gaps(ax: Axes) -> None:
@@ -84,7 +84,7 @@ def outliers(peaks: Mapping[str, float], x: Tensor, layer: str, title: str) -> N
         ax.vlines(range(len(largest)), 0, largest, color=COLORS["fp32"], linewidth=1)
         ax.set(title=f"{layer}, by {name}", xlabel=name, ylabel="amax", ylim=(0, None))
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def layer_errors(
@@ -99,7 +99,7 @@ def layer_errors(
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    plt.show()
+    show()
 
 
 def block_errors(errors: pd.DataFrame, title: str) -> None:
@@ -116,7 +116,7 @@ def block_errors(errors: pd.DataFrame, title: str) -> None:
     ax.set_xticks(errors.index, map(str, errors.index))
     ax.set(title=title, xlabel="values per block", ylabel=TOKEN_ERROR, ylim=(0, None))
     ax.legend(title="scale", loc="center left", bbox_to_anchor=(1, 0.5))
-    plt.show()
+    show()
 
 
 def one_block(panels: Mapping[str, tuple[Tensor, Tensor]], title: str) -> None:
@@ -131,7 +131,7 @@ def one_block(panels: Mapping[str, tuple[Tensor, Tensor]], title: str) -> None:
     axes[0].set_ylabel("value")
     axes[-1].legend()
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def averaging(errors: Mapping[str, Sequence[float]], title: str) -> None:
@@ -145,7 +145,7 @@ def averaging(errors: Mapping[str, Sequence[float]], title: str) -> None:
     ax.minorticks_off()
     ax.set(title=title, xlabel="roundings averaged", ylabel="error (%)", ylim=(0, None))
     ax.legend()
-    plt.show()
+    show()
 
 
 def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
@@ -167,4 +167,4 @@ def gaps(formats: pd.DataFrame, remedies: pd.DataFrame, title: str) -> None:
     ax.secondary_xaxis("top").set_xticks([bf16, 0], ["BF16", "NVFP4, all four remedies"])
     ax.set_xlabel("final loss against NVFP4's (%), with 95% intervals")
     figure.suptitle(title, wrap=True)
-    plt.show()
+    show()

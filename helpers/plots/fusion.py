@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import FancyBboxPatch, Patch, Rectangle
 
 from helpers.analysis.measure import KERNEL_KINDS, kind_of
-from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, table
+from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, show, table
 from helpers.recorded import Result
 
 Row = Mapping[str, Any]
@@ -101,7 +101,7 @@ def overview(result: Result) -> None:
     ax.set_xlabel("forward and backward pass, from a CUDA graph (ms)")
     label_rows(ax, rows)
     figure.suptitle(f"The precision matters more than the module\n{heading(result)}")
-    plt.show()
+    show()
 
 
 def timeline(result: Result) -> None:
@@ -124,7 +124,7 @@ def timeline(result: Result) -> None:
     handles = [Patch(color=KERNEL_COLORS[kind], label=kind) for kind in KINDS]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
     figure.suptitle(f"FP8 shortens the matmuls, and adds casts\n{heading(result)}")
-    plt.show()
+    show()
 
 
 def saved(result: Result) -> None:
@@ -149,7 +149,7 @@ def saved(result: Result) -> None:
     ax.set_xlabel("saved for the backward pass (MiB)")
     figure.legend([*legend.values()], [*legend], loc="outside lower center", ncols=len(legend))
     figure.suptitle(f"Most saved activations are not in FP8\n{heading(result)}")
-    plt.show()
+    show()
 
 
 # The MLP's forward pass: a kernel's name, or a tensor as (bytes / width, precision, its fate).
@@ -188,7 +188,7 @@ def dataflow() -> None:
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
     figure.suptitle("The MLP's forward pass. Each bar is a tensor, in bytes for each value of x")
-    plt.show()
+    show()
 
 
 def draw_kernel(ax: Axes, x: int, name: str) -> None:
@@ -223,4 +223,4 @@ def influence_maps(maps: Mapping[str, Sequence[Sequence[bool]]], label: str) -> 
         ax.spines[:].set_visible(False)
     axes[0, 0].set_ylabel("sequence in the batch")
     figure.suptitle(f"Outputs that move when the starred token changes\n{label}")
-    plt.show()
+    show()

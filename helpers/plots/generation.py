@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from helpers.plots import BROKEN, COLORS
+from helpers.plots import BROKEN, COLORS, NO_MATH, html_caption, show
 
 
 def color_of(name: str) -> str:
@@ -39,7 +39,7 @@ def answers(
         ax.spines[:].set_visible(False)
     axes[0, 0].set_yticks(range(len(prompts)), prompts, family="monospace")
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def scorecard(scores: pd.DataFrame, title: str) -> None:
@@ -52,7 +52,7 @@ def scorecard(scores: pd.DataFrame, title: str) -> None:
     ax.tick_params(axis="y", length=0)
     ax.invert_yaxis()
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def flips(margin: Tensor, flipped: Mapping[str, Tensor], title: str) -> None:
@@ -74,7 +74,7 @@ def flips(margin: Tensor, flipped: Mapping[str, Tensor], title: str) -> None:
     ax.set_xlabel("the reference's margin: its best logit minus its second best")
     ax.margins(y=0.12)
     ax.legend()
-    plt.show()
+    show()
 
 
 def side_by_side(texts: Mapping[str, str], caption: str) -> None:
@@ -96,9 +96,8 @@ def side_by_side(texts: Mapping[str, str], caption: str) -> None:
         for text, cut in zip(texts.values(), [max(shared, default=0), *shared], strict=True)
     )
     page = (
-        '<table style="width: 100%; table-layout: fixed">'
-        f'<caption style="caption-side: top; text-align: left">{html.escape(caption)}</caption>'
-        f"<tr>{heads}</tr><tr>{bodies}</tr></table>"
+        f'<table class="{NO_MATH}" style="width: 100%; table-layout: fixed">'
+        f"{html_caption(caption)}<tr>{heads}</tr><tr>{bodies}</tr></table>"
     )
     columns = [
         [name, *(part for line in text.split("\n") for part in textwrap.wrap(line, 30) or [""])]

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from helpers.numerics.formats import FORMATS
-from helpers.plots import COLORS, NEUTRALS
+from helpers.plots import COLORS, NEUTRALS, show
 from helpers.plots.formats import histogram
 from helpers.recorded import Result
 
@@ -32,7 +32,7 @@ def slide(tensors: Mapping[str, tuple[Tensor, float, str]], title: str) -> None:
         ax.set(ylim=(0, 1.45 * height), title=f"{label}, into {name.upper()}")
     axes[-1].set_xlabel("magnitude (shaded: the format's range, paler where it is subnormal)")
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def pipeline() -> None:
@@ -92,7 +92,7 @@ def timelines(
     axes[1, 0].set_ylabel("error, median token")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def error_maps(x: Tensor, rounded: Mapping[str, Tensor], title: str) -> None:
@@ -109,7 +109,7 @@ def error_maps(x: Tensor, rounded: Mapping[str, Tensor], title: str) -> None:
     axes[0].set_ylabel("token")
     figure.colorbar(image, ax=axes, label="relative error", format=PercentFormatter(1, 0))
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def over_te(ours: Mapping[str, Sequence[float]], result: Result) -> None:
@@ -126,4 +126,4 @@ def over_te(ours: Mapping[str, Sequence[float]], result: Result) -> None:
     axes[0].set_ylabel("scale for the next step")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(f"te.Linear in FP8, {result.label}")
-    plt.show()
+    show()

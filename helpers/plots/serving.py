@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import StrMethodFormatter
 
 from helpers import plots
-from helpers.plots import COLORS, NEUTRALS
+from helpers.plots import COLORS, NEUTRALS, show
 from helpers.recorded import Result
 from helpers.serving.scores import Score
 
@@ -44,7 +44,7 @@ def damage(scores: Mapping[tuple[str, str], Score], floor: Score, title: str) ->
     ax.set_xlabel("KL divergence in nats a token (lower is better; bars: two standard errors)")
     figure.axes[-1].legend(handles=[line], loc="upper right", fontsize=10)
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def score_table(scores: Mapping, title: str, **columns: Sequence) -> None:
@@ -80,7 +80,7 @@ def sensitivity(scans: Mapping[str, pd.Series], title: str) -> None:
     axes[-1, 0].set_xlabel("block (labels: a layer's share of the total, if 5% or more)")
     figure.colorbar(image, ax=axes[:, 0], label="KL (nats a token)", pad=0.02)
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def roofline(times: pd.DataFrame, predicted: pd.DataFrame, result: Result) -> None:
@@ -99,7 +99,7 @@ def roofline(times: pd.DataFrame, predicted: pd.DataFrame, result: Result) -> No
     for axis in ax.xaxis, ax.yaxis:
         axis.set_major_formatter(StrMethodFormatter(PLAIN))
     ax.legend(loc="center left", bbox_to_anchor=(0, 0.62), fontsize=10)
-    plt.show()
+    show()
 
 
 def memory(gb: Mapping[str, tuple[float, float]], room: Mapping[str, float], title: str) -> None:
@@ -114,7 +114,7 @@ def memory(gb: Mapping[str, tuple[float, float]], room: Mapping[str, float], tit
         ax.vlines(limit, -0.5, len(gb), color="#555555", ls=":", lw=1.2)
         ax.text(limit, -0.6, name, ha="center", size=8)
     ax.set(ylim=(len(gb) - 0.5, -0.95), xlabel="GB", title=title)
-    plt.show()
+    show()
 
 
 def steps(seconds: Mapping[str, Mapping[str, float]], title: str) -> None:
@@ -128,7 +128,7 @@ def steps(seconds: Mapping[str, Mapping[str, float]], title: str) -> None:
     ax.set_xlabel("milliseconds until every user has one more token")
     ax.legend(loc="upper right", fontsize=10)
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def grouped_bars(ax: Axes, frame: pd.DataFrame, pattern: str) -> None:
@@ -150,4 +150,4 @@ def value(per_gpu: pd.DataFrame, per_dollar: pd.DataFrame, title: str) -> None:
     grouped_bars(ax, cost.rename(labels), "{:.2f}")
     ax.set(title=title, ylabel="USD for a million generated tokens")
     ax.legend(fontsize=10)
-    plt.show()
+    show()

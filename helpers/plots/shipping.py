@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 
-from helpers.plots import COLORS
+from helpers.plots import COLORS, show
 from helpers.serving.scores import Score
 
 
@@ -22,4 +22,4 @@ def harm(panels: Mapping[str, Mapping[str, Score]], title: str) -> None:
         ax.grid(axis="x")
     ax.set_xlabel("KL divergence in nats a token (lower is better)")
     figure.suptitle(title)
-    plt.show()
+    show()

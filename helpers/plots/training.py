@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from helpers.analysis.diagnostics import ScaleTrace
 from helpers.analysis.validation import half_interval
 from helpers.numerics.formats import FORMATS
-from helpers.plots import BROKEN, COLORS, NEUTRALS, table
+from helpers.plots import BROKEN, COLORS, NEUTRALS, show, table
 from helpers.recorded import Result
 from helpers.training.run import Run
 
@@ -29,7 +29,7 @@ def task_curve(losses: Sequence[float], levels: Mapping[str, float], label: str)
         ax.axhline(level, color=color, linestyle=":", linewidth=1.3, label=name)
     ax.set(title="Learning to reverse", xlabel="step", ylabel=f"training {LOSS}", ylim=(0, None))
     ax.legend()
-    plt.show()
+    show()
 
 
 def paired(rows: Sequence[Row], title: str) -> None:
@@ -59,7 +59,7 @@ def paired(rows: Sequence[Row], title: str) -> None:
     right.set_ylabel("difference in loss (%); up is worse")
     right.legend(loc="lower left")
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def intervals(ax: Axes, gaps: Mapping[str, Sequence[float]]) -> None:
@@ -80,7 +80,7 @@ def gaps(cases: Mapping[str, Sequence[float]], title: str) -> None:
     ax.secondary_yaxis("right").set_ticks(range(len(cases)), texts)
     ax.set_xlabel("held-out loss above BF16's: each pair, their mean, its 95% interval")
     figure.suptitle(title)
-    plt.show()
+    show()
 
 
 def scale_history(trace: ScaleTrace, layer: str, label: str) -> None:
@@ -109,7 +109,7 @@ def scale_history(trace: ScaleTrace, layer: str, label: str) -> None:
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=4)
     figure.suptitle(f"Delayed scaling at work in {layer}; {label}")
-    plt.show()
+    show()
 
 
 def cast_maps(cases: Mapping[str, pd.DataFrame], title: str) -> None:
@@ -128,7 +128,7 @@ def cast_maps(cases: Mapping[str, pd.DataFrame], title: str) -> None:
     ax.set_xticks(range(len(roles)), list(roles.values()))
     ax.set(title=title, ylabel="values lost to underflow (%)", ylim=(0, 110))
     ax.legend(loc="upper left")
-    plt.show()
+    show()
 
 
 def cost_table(runs: Iterable[Run], caption: str) -> None:
@@ -160,4 +160,4 @@ def launch(result: Result) -> None:
     axes[0].set_yticks(places, names)
     axes[0].invert_yaxis()
     figure.suptitle(f"One training step of mini; {result.label}")
-    plt.show()
+    show()

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from helpers.assessment.layer_errors import LIMITS
 from helpers.assessment.verdict import Verdict
-from helpers.plots import COLORS, NEUTRALS, table
+from helpers.plots import COLORS, NEUTRALS, show, table
 from helpers.recorded import Result
 
 LOSS = "loss (nats per token)"
@@ -26,7 +26,7 @@ def evidence(verdict: Verdict, name: str) -> None:
     ax.axvline(0, color="black", linewidth=0.8)
     ax.set(xlabel=f"fall in held-out {LOSS}. A line joins the runs of one seed", ymargin=0.25)
     ax.set_title(f"{name}, {len(verdict.curves)} steps: {verdict.report.choice.label}")
-    plt.show()
+    show()
 
 
 def layers(verdict: Verdict, name: str) -> None:
@@ -44,7 +44,7 @@ def layers(verdict: Verdict, name: str) -> None:
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.set_xticks(sorted(set(blocks))[:: 1 + blocks.max() // 8])
     ax.legend(loc="upper left")
-    plt.show()
+    show()
 
 
 def forecast(rows: pd.DataFrame, title: str) -> None:
@@ -82,7 +82,7 @@ def losses(runs: Mapping[str, Sequence[float]], title: str) -> None:
     ax.set(title=title, xlabel="step", ylabel=f"training {LOSS}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()
-    plt.show()
+    show()
 
 
 def ratios(measured: Result) -> pd.DataFrame:

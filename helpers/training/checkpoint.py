@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from helpers.errors import CheckpointError, at_least, explain_out_of_memory
+from helpers.errors import CheckpointError, at_least, explain_out_of_memory, printable
 from helpers.numerics.recipes import Recipe
 from helpers.sizes import Size
 
@@ -106,7 +106,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
-        path = folder / FILE
+        path = check_name(folder) / FILE
         try:
             path.open("rb").close()  # safetensors reports every failure to open as a missing file
             with (
@@ -160,6 +160,13 @@ class Checkpoint:
                 raise ValueError(f"its metadata gives the {name} as {claimed}, its tensors {found}")
         if missing := State.__required_keys__ - self.state.keys():
             raise KeyError(min(missing))
+
+
+def check_name(folder: Path) -> Path:
+    """safetensors can write under such a name, but cannot read the file back."""
+    if (name := printable(str(folder))) != str(folder):
+        raise CheckpointError(f"The path {name} is not valid UTF-8. Rename the folder.")
+    return folder
 
 
 def damaged(path: Path, sign: str) -> CheckpointError:

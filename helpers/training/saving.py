@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from helpers.errors import CheckpointError, as_path
 from helpers.model.gpt import build_model
 from helpers.training import distributed
-from helpers.training.checkpoint import FILE, Checkpoint, Settings, differences
+from helpers.training.checkpoint import FILE, Checkpoint, Settings, check_name, differences
 from helpers.training.run import Run
 from helpers.training.state import restore_run
 
@@ -40,7 +40,7 @@ class Store(ExitStack):
         self.folder = None if out is None else as_path("out", out)
         self.hold: tuple[Path, os.stat_result] | None = None  # the lock file, as it was claimed
         try:  # so that a change of directory cannot move it
-            self.folder = self.folder and self.folder.absolute()
+            self.folder = self.folder and check_name(self.folder.absolute())
         except FileNotFoundError:
             raise CheckpointError("The working directory is gone. Give a full path.") from None
 

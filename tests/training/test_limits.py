@@ -15,8 +15,8 @@ from helpers.errors import OutOfMemoryError, SettingError
 
 THIN = helpers.Size(width=16, layers=1001, heads=1, context=8, batch=1)
 TOO_LARGE = {
-    "layers.*1,000 ": lambda model: helpers.build_model(THIN),
-    "layers.*1,000 or": lambda model: train(size=THIN),
+    "layers is too large": lambda model: helpers.build_model(THIN),
+    "layers.*1,000": lambda model: train(size=THIN),
     "history.*100,000": lambda model: helpers.Recipe(history=10**9),
     "margin.*64": lambda model: helpers.Recipe(margin=10**12),
     "max_new_tokens.*100,000": lambda model: helpers.generate(model, ["a"], 10**9),
