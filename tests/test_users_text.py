@@ -41,7 +41,7 @@ def test_a_table_shows_its_words_as_they_are(caption, heading, cell):
     ):
         found = ["".join(table.find(f".//{tag}").itertext()) for tag in ("caption", "th", "td")]
         assert found == [f"{caption}\n{caption}", heading, cell]
-        assert "mathjax_ignore" in table.get("class")
+        assert "$" not in "".join(found) or "mathjax_ignore" in table.get("class")
 
 
 def fp4_rows():

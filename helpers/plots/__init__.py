@@ -91,15 +91,15 @@ def table(
         pattern = (formats or {}).get(str(column))
         shown[column] = [cell_text(value, pattern) for value in frame[column].tolist()]
     index = not isinstance(frame.index, pd.RangeIndex)
-    page = shown.to_html(index=index, border=0, classes=NO_MATH)
+    text = f"{caption}\n{shown.to_string(index=index)}"
+    page = shown.to_html(index=index, border=0, classes=NO_MATH if "$" in text else None)
     page = page.replace("<thead>", f"{html_caption(caption)}\n<thead>", 1)
-    display(
-        {"text/html": page, "text/plain": f"{caption}\n{shown.to_string(index=index)}"}, raw=True
-    )
+    display({"text/html": page, "text/plain": text}, raw=True)
 
 
 def html_caption(text: str) -> str:
-    return f'<caption style="caption-side: top; text-align: left">{html.escape(text)}</caption>'
+    text = html.escape(text, quote=False)
+    return f'<caption style="caption-side: top; text-align: left">{text}</caption>'
 
 
 def cell_text(value: object, pattern: str | None) -> str:
