@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from numbers import Integral
@@ -77,6 +78,11 @@ def as_path(name: str, value: object) -> Path:
     return Path(os.path.expanduser(os.fsdecode(value)))
 
 
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which `print` and Matplotlib refuse."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
 def check_is_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         inner = ", such as its .model" if hasattr(model, "model") else ""
@@ -92,7 +98,7 @@ def explain_out_of_memory(doing: str, remedy: str) -> Iterator[None]:
         raise
     except (RuntimeError, MemoryError) as error:
         # Only CUDA's allocator has an error class of its own.
-        signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+        signs = ("out of memory", "allocate memory", "not enough memory", "alloc_failed")
         if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
             raise OutOfMemoryError(f"Out of memory while {doing}. {remedy}") from None
         raise

@@ -22,7 +22,7 @@ from helpers.training.checkpoint import Checkpoint, Settings
 from helpers.training.interrupt import DeferredInterrupt
 from helpers.training.optimizers import learning_rate, lower_the_rate
 from helpers.training.run import Run
-from helpers.training.saving import UNSAVED, Store
+from helpers.training.saving import Store
 from helpers.training.state import capture, restore_training, seed_generators
 from helpers.training.step import TrainStep
 
@@ -51,7 +51,7 @@ def train(
 
     out: a folder to save the run in: every `save_every` steps (by default, at each evaluation),
         at the end, and on Ctrl-C, SIGTERM or SIGHUP. Without one, Ctrl-C keeps the run in memory.
-    resume: continue the run in `out`, or the one in memory. Repeat its other arguments.
+    resume: continue the run in `out`, or one in memory. Repeat its other arguments.
         To train a finished run further, raise `steps`.
     recipe: "delayed", "current", "block" or a `Recipe`; FP8's default is delayed scaling.
     optimizer: "adamw", or "adamw-8bit" to shrink its state on a GPU.
@@ -76,7 +76,7 @@ def train(
     with (
         explain_out_of_memory(doing, remedy),
         private_random_state(model.choice.device),
-        Store(out, UNSAVED) as store,
+        Store(out) as store,
     ):
         run, take_step = start(model, data, settings, store.open(settings, resume), graph)
         title, show = f"{run.label}, seed {seed}", progress and distributed.rank() == 0
@@ -104,7 +104,7 @@ def train(
                     bar.update()
                 stop = distributed.total(request.pressed) > 0  # every rank stops, or none
                 if stop or (out is not None and (done % save_every == 0 or done == steps)):
-                    store.save(capture(run, take_step, settings, data))
+                    store.save(capture(run, take_step, settings))
                 if stop:  # raised, so that a loop over runs cannot take a short one for whole
                     raise KeyboardInterrupt(
                         f"Interrupted after step {done} of {steps}. {store.how_to_go_on()}"
@@ -134,7 +134,8 @@ def start(
     else:
         take_step = TrainStep(model, optimizer=settings.optimizer, graph=graph)
     if saved is not None:
-        return restore_training(saved, take_step), take_step
+        batch = data.batch(settings.size, saved.step, settings.seed)
+        return restore_training(saved, take_step, batch), take_step
     seed_generators(settings.seed)
     if model.recipe.prime:
         take_step.prime(*data.batch(settings.size, 0, settings.seed))
@@ -147,7 +148,8 @@ def evaluate(model: GPT | Run, data: Data, *, shared: bool = False) -> float:
     shared: divide the work among `torchrun`'s ranks, which must then all make this call.
     """
     model, data, total, count = as_gpt(model), as_data(data), 0.0, 0
-    with model.evaluating():
+    remedy = "Free some memory, or use a model with a smaller batch."
+    with model.evaluating(), explain_out_of_memory("evaluating", remedy):
         for batch in data.val_batches(model.size):
             count += len(batch[0])
             tokens, targets = distributed.shard(batch) if shared else batch
