@@ -120,7 +120,7 @@ def convert(
             how[layer] = "its two gradient matmuls only, not its logits"
         elif not why and layer not in how:
             switch(layer, choice.recipe, ChunkedFp8Head if layer in heads else Converted, **on_gpu)
-    close_fast_paths(model)
+    set_fast_paths(model)
     mark_whole_models(model, dtype, converted=choice.engine != "torch")
     return model, report_on(model, choice, fusion, left, how, added)
 
@@ -155,13 +155,14 @@ def device_of(model: nn.Module) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), devices[0])
 
 
-def close_fast_paths(model: nn.Module) -> None:
+def set_fast_paths(model: nn.Module) -> None:
     """In inference, torch's encoder runs one fused kernel that would skip the converted layers."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
-            if not any(isinstance(inner, Converted) for inner in module.modules()):
-                continue
-            if isinstance(module, nn.TransformerEncoder):
-                module.use_nested_tensor = False
-            else:
-                module.activation_relu_or_gelu = 0  # only the fast path reads this
+            whole, own = isinstance(module, nn.TransformerEncoder), vars(module)
+            flag = "use_nested_tensor" if whole else "activation_relu_or_gelu"  # only it reads them
+            if any(isinstance(inner, Converted) for inner in module.modules()):
+                own.setdefault("unconverted_fast_path", own.get(flag, False))
+                own[flag] = False
+            elif "unconverted_fast_path" in own:
+                own[flag] = own.pop("unconverted_fast_path")

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -77,6 +77,13 @@ def reasons_to_leave(
     return {name: "; ".join(found) for name, found in reasons.items()}
 
 
+def named_by(pattern: object, names: Collection[str]) -> list[str]:
+    """A name may hold `[`, `*` or `?` itself, so an exact name comes before a pattern."""
+    if not isinstance(pattern, str):
+        return []
+    return [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+
+
 def matching(
     model: nn.Module, layers: Mapping[str, nn.Module], keep: str | Iterable[str]
 ) -> list[str]:
@@ -84,7 +91,7 @@ def matching(
     modules = dict(model.named_modules(remove_duplicate=False))
     kept: set[nn.Module] = set()
     for pattern in patterns:
-        names = [n for n in modules if isinstance(pattern, str) and fnmatchcase(n, pattern)]
+        names = named_by(pattern, modules)
         inside = {m for name in names for m in modules[name].modules() if is_linear(m)}
         if not inside:
             raise SettingError(

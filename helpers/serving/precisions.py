@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.conversion.linears import matrix
+from helpers.conversion.selection import named_by
 from helpers.errors import SettingError, one_of
 from helpers.families import FAMILIES
 from helpers.numerics.formats import FORMATS
@@ -83,7 +83,7 @@ class Plan:
         """The scheme of each layer's weights, and of its input."""
         chosen = dict.fromkeys(names, (self.weights, self.activations))
         for pattern in self.keep:
-            if not (kept := [name for name in names if fnmatchcase(name, pattern)]):
+            if not (kept := named_by(pattern, names)):
                 raise SettingError(
                     f"No layer matches {pattern!r}. Use names such as {next(iter(names))!r}."
                 )

@@ -1,4 +1,6 @@
 import copy
+import pickle
+import random
 
 import pytest
 import torch
@@ -191,3 +193,31 @@ def test_bad_models_and_inputs():
         helpers.convert(mlp().state_dict())
     with pytest.raises(SettingError, match="32 values"):
         helpers.convert(mlp())[0](torch.randn(2, 64))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("activation", ["relu", "gelu", torch.tanh])
+def test_an_undo_gives_torchs_encoder_its_fast_path_back(activation, nested):
+    block = nn.TransformerEncoderLayer(32, 2, 64, activation=activation, batch_first=True)
+    plain = nn.TransformerEncoder(block, 2, enable_nested_tensor=nested).eval()
+    model = helpers.convert(helpers.convert(copy.deepcopy(plain))[0], recipe="delayed")[0]
+    model = helpers.convert(pickle.loads(pickle.dumps(model)), "fp32")[0]
+    x, padding = torch.randn(2, 7, 32), torch.arange(7) >= torch.tensor([[7], [3]])
+    with torch.no_grad():
+        assert torch.equal(*(m(x, src_key_padding_mask=padding) for m in (model, plain)))
+    for ours, theirs in zip(model.modules(), plain.modules(), strict=True):
+        assert vars(ours).keys() == vars(theirs).keys()
+        assert all(vars(ours)[k] == v for k, v in vars(theirs).items() if isinstance(v, int))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_keep_takes_an_exact_name_before_a_pattern(seed):
+    draw = random.Random(seed)
+    names = {"".join(draw.choices("ab[]*?!-", k=draw.randint(1, 4))) for _ in range(12)}
+    names = sorted(names | {"a", "[a]", "?", "a*", "a[0]"})
+    model = nn.ModuleDict({name: nn.Linear(16, 16) for name in names})
+    for name in names:
+        assert list(helpers.convert(model, keep=name, keep_head=False)[1].left) == [name]
+    kept = helpers.convert(model, keep="a****", keep_head=False)[1].left
+    assert list(kept) == [name for name in names if name.startswith("a")]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import serving
 from helpers.errors import DivergedError, SettingError
+from helpers.serving import precisions
 from helpers.serving.precisions import STORAGE, Plan, applied, quantize
 from helpers.serving.pretrained import Pretrained, quiet_transformers
 from helpers.serving.scores import Limits, Score, accept, score
@@ -80,7 +80,7 @@ def test_one_pass_stands_for_decoding_from_a_quantized_cache(lm, tokens):
     with applied(lm, plan):
         output = generate(lm, tokens[:, :5], use_cache=True)
     decoded, text = torch.stack(output.logits, 1), output.sequences[:, :-1]
-    gap = (serving.logits(lm, plan, text)[:, 4:] - decoded).abs().median()
+    gap = (precisions.logits(lm, plan, text)[:, 4:] - decoded).abs().median()
     assert gap < 0.01 * (lm.logits(text)[:, 4:] - decoded).abs().median()
 
 
@@ -111,24 +111,24 @@ def test_the_model_is_restored_even_after_an_error(lm, tokens):
         assert not torch.allclose(lm.logits(tokens), before, atol=1e-2)
         raise KeyboardInterrupt
     with pytest.raises(SettingError, match="No layer matches 'fc2'"):
-        serving.logits(lm, Plan("nvfp4", keep=["fc2"]), tokens)
+        precisions.logits(lm, Plan("nvfp4", keep=["fc2"]), tokens)
     assert torch.equal(lm.logits(tokens), before)
 
 
 def test_bytes_count_values_and_scales(lm):
     whole = 2 * sum(weight.numel() for weight in lm.model.parameters())
     linear, rows = LAYERS * 12 * WIDTH**2, LAYERS * 9 * WIDTH
-    assert serving.weight_bytes(lm, Plan(activations="nvfp4")) == whole
-    assert serving.weight_bytes(lm, Plan("nvfp4", keep=["*"])) == whole
-    assert serving.weight_bytes(lm, Plan("int8-row")) == whole - linear + 4 * rows
-    assert serving.weight_bytes(lm, Plan("nvfp4")) == whole - linear * (16 - 4.5) / 8
-    assert serving.kv_bytes(lm, Plan()) == 2 * LAYERS * WIDTH * 2
-    assert serving.kv_bytes(lm, Plan(kv="fp8-row")) == 2 * LAYERS * (WIDTH + 4 * HEADS)
+    assert precisions.weight_bytes(lm, Plan(activations="nvfp4")) == whole
+    assert precisions.weight_bytes(lm, Plan("nvfp4", keep=["*"])) == whole
+    assert precisions.weight_bytes(lm, Plan("int8-row")) == whole - linear + 4 * rows
+    assert precisions.weight_bytes(lm, Plan("nvfp4")) == whole - linear * (16 - 4.5) / 8
+    assert precisions.kv_bytes(lm, Plan()) == 2 * LAYERS * WIDTH * 2
+    assert precisions.kv_bytes(lm, Plan(kv="fp8-row")) == 2 * LAYERS * (WIDTH + 4 * HEADS)
 
 
 def test_score_agrees_with_transformers_and_torch(lm, tokens):
     plan = Plan("mxfp4", "mxfp4")
-    reference, candidate = lm.logits(tokens), serving.logits(lm, plan, tokens)
+    reference, candidate = lm.logits(tokens), precisions.logits(lm, plan, tokens)
     before = lm.model(tokens, labels=tokens).loss.item()
     with applied(lm, plan):
         after = lm.model(tokens, labels=tokens).loss.item()
@@ -175,3 +175,10 @@ def test_bad_input_is_explained(tokens):
             bad()
     with pytest.raises(DivergedError):
         score(logits, logits * math.nan, tokens)
+
+
+def test_a_plan_keeps_an_exact_name_before_a_pattern():
+    names = ["a[0]", "a0", "a?", "a*", "b"]
+    for keep, kept in [*((name, [name]) for name in names), ("a[0?]", ["a0", "a?"])]:
+        schemes = Plan("fp8-row", keep=[keep]).schemes(names)
+        assert [name for name in names if schemes[name][0] == "bf16"] == kept
