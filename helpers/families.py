@@ -5,9 +5,7 @@ linear layers that they find, so they need no entry of their own.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -30,13 +28,21 @@ class Family:
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: tuple[str, ...] = ("mlp.down_proj",)
 
-    @property
+    @functools.cached_property
     def groups(self) -> tuple[tuple[str, ...], ...]:
         return self.qkv, self.output, self.gate_up, self.down
 
     @property
     def linears(self) -> tuple[str, ...]:
         return sum(self.groups, ())
+
+    @functools.cached_property
+    def parts(self) -> list[tuple[str, str, str, str]]:
+        """Each part's path, its parent's path, its own name and its role. Parents come first."""
+        roles = {self.attention: "Attention", self.mlp: "MLP", self.activation: "activation"}
+        roles |= dict.fromkeys(self.norms + self.head_norms, "RMSNorm")
+        roles |= dict.fromkeys(self.linears, "nn.Linear")
+        return [(path, *path.rpartition(".")[::2], role) for path, role in roles.items()]
 
 
 # By transformers' model type.
@@ -48,12 +54,20 @@ FAMILIES = {
         "Qwen3", window="sliding_window", head_norms=("self_attn.q_norm", "self_attn.k_norm")
     ),
 }
-getter: Callable[[str], Callable[[object], Any]] = functools.cache(attrgetter)
+
+
+def child(module: object, name: str) -> Any:
+    """`getattr`, without its slow search for a submodule: every call of every layer comes here."""
+    own = module.__dict__
+    if name in own.get("_modules", ()) and not (name in own or hasattr(type(module), name)):
+        return own["_modules"][name]
+    return getattr(module, name)
 
 
 def part(module: nn.Module, path: str) -> Any:
-    """Quicker than `get_submodule`, which matters in every call of every layer."""
-    return getter(path)(module)
+    for name in path.split("."):
+        module = child(module, name)
+    return module
 
 
 @functools.cache
@@ -64,9 +78,14 @@ def family_of_class(kind: type, role: str) -> Family | None:
     return found if found and kind.__name__ == found.prefix + role else None
 
 
+@functools.cache
+def family_of_bases(kinds: tuple[type, ...], role: str) -> Family | None:
+    return next(filter(None, (family_of_class(kind, role) for kind in kinds)), None)
+
+
 def inherited(module: nn.Module, role: str) -> Family | None:
-    """The same, if the module's class is derived from such a class."""
-    return next(filter(None, (family_of_class(k, role) for k in type(module).__mro__)), None)
+    """The family, if the module's class is derived from transformers' own for the role."""
+    return family_of_bases(type(module).__mro__, role)
 
 
 def family_of(layer: nn.Module) -> Family:
@@ -78,7 +97,11 @@ def family_of(layer: nn.Module) -> Family:
 
 def projections(layer: nn.Module) -> list[list[nn.Module]]:
     """A decoder layer's linear layers, grouped by the input that they share."""
-    return [[part(layer, path) for path in group] for group in family_of(layer).groups]
+    parts = {"": layer}
+    for path, parent, name, role in (family := family_of(layer)).parts:
+        if role not in ("RMSNorm", "activation"):
+            parts[path] = child(parts[parent], name)
+    return [[parts[path] for path in group] for group in family.groups]
 
 
 def head_layers(model: nn.Module) -> list[nn.Module]:

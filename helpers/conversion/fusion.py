@@ -13,7 +13,7 @@ from helpers.conversion.mixins import has_own_forward, mix_in, own_class
 from helpers.conversion.selection import why_not_plain
 from helpers.conversion.trl import has_trl_head
 from helpers.errors import SettingError, UnavailableError
-from helpers.families import FAMILIES, head_layers, inherited, projections
+from helpers.families import FAMILIES, family_of_class, head_layers, inherited, projections
 from helpers.llama.lora import base_of
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ def why_not_own(module: nn.Module, role: str) -> str:
     wrapped = getattr(module, "_original_forward", None)
     if has_own_forward(module) and getattr(wrapped, "__name__", "") != "chunked_forward":
         return "it has a forward of its own; convert before Accelerate wraps it"
-    return user_code.in_class(module, role)
+    if family_of_class(own_class(module), role):
+        return user_code.patched_class(own_class(module))
+    return user_code.other_class("it", module, role)
 
 
 def why_not_fused(layer: nn.Module, reasons: dict[nn.Module, str]) -> str:

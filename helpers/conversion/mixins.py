@@ -86,6 +86,11 @@ def is_sharded(module: nn.Module) -> bool:
     return type(module).__name__.startswith("FSDP")
 
 
+def is_adapted(module: nn.Module) -> bool:
+    """Whether this is one of peft's layers: an adapter, or its trained copy of a whole module."""
+    return hasattr(type(module), "adapter_layer_names")
+
+
 def forward_name(module: nn.Module) -> str:
     """The hook of a `device_map` takes the place of `forward`, and calls `_old_forward`."""
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"

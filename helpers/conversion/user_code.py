@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from helpers.conversion.mixins import has_own_forward, is_sharded, own_class
-from helpers.families import family_of, family_of_class, head_layers, part
+from helpers.conversion.mixins import has_own_forward, is_adapted, is_sharded, own_class
+from helpers.families import child, family_of, family_of_class, head_layers
 from helpers.llama.lora import is_lora
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ GLOBAL_HOOKS = [
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
 ROTATION = "apply_rotary_pos_emb", "rotate_half"
+LORA_PARTS, DROPOUTS = ("lora_A", "lora_B", "lora_dropout"), {nn.Dropout, nn.Identity}
 SILU = ("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")
 
 
@@ -69,59 +70,82 @@ def around_every_linear() -> str:
     return patched_class(nn.Linear)
 
 
-def in_part(name: str, module: nn.Module) -> str:
+def in_object(name: str, module: nn.Module) -> str:
+    own = module.__dict__  # quicker than a module's attributes
+    if not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "_hf_hook" in own
+    ):
+        return ""
     # transformers leaves this hook behind, and only `output_attentions` needs it.
     hooks = (getattr(hook, "__name__", "") for hook in module._forward_hooks.values())
-    hooked = module._forward_hooks and any(hook != "output_capturing_hook" for hook in hooks)
+    hooked = any(hook != "output_capturing_hook" for hook in hooks)
     others = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    placing = vars(module).get("_hf_hook")  # a `device_map`'s, which may load the weights
+    placing = own.get("_hf_hook")  # a `device_map`'s, which may load the weights
     offloaded = placing and getattr(placing, "offload", True)
-    if hooked or others or offloaded or has_own_forward(module):
-        return f"{name} has a hook, a forward of its own, or offloaded weights"
+    if not (hooked or others or offloaded or has_own_forward(module)):
+        return ""
+    if any(
+        "adapter_names" in getattr(h, "keywords", ()) for h in own["_forward_pre_hooks"].values()
+    ):
+        return f"{name} was given peft's adapter_names, which need a conversion without fuse"
+    return f"{name} has a hook, a forward of its own, or offloaded weights"
+
+
+def in_class(module: nn.Module) -> str:
     if not is_original(type(module).__call__, torch_module.__name__, "Module._wrapped_call_impl"):
         return f"{type(module).__name__}.__call__ is patched"
     return patched_class(own_class(module))
 
 
-def in_class(module: nn.Module, role: str) -> str:
-    if family_of_class(own_class(module), role):
-        return patched_class(own_class(module))
-    sharded = is_sharded(module)
-    advice = "convert before fully_shard" if sharded else "only transformers' own is known"
-    return f"its {role} is a {type(module).__name__}; {advice}"
-
-
-def in_projection(name: str, module: Any) -> str:
-    linears, others = [module], []
-    if is_lora(module):
-        if module.lora_variant or any(module.lora_bias.values()):
-            return f"{name} has a variant of LoRA, such as DoRA"
-        linears = [module.base_layer, *module.lora_A.values(), *module.lora_B.values()]
-        others = [module, *module.lora_dropout.values()]
-    known = all(type(dropout) in (nn.Dropout, nn.Identity) for dropout in others[1:])
-    if not known or any(own_class(linear) is not nn.Linear for linear in linears):
-        return f"{name} is no plain nn.Linear, and no LoRA around one"
-    return next(filter(None, (in_part(name, each) for each in linears + others)), "")
+def other_class(name: str, module: nn.Module, role: str) -> str:
+    kind = type(module).__name__
+    if is_sharded(module):
+        return f"{name} is a {kind}; convert before fully_shard, and shard whole layers only"
+    if is_adapted(module):
+        return f"peft trains {name} through a {kind}, and only plain LoRA can be fused"
+    return f"{name} is a {kind}, and not the {role} that transformers builds"
 
 
 def in_layer(layer: nn.Module) -> str:
-    """In a decoder layer's parts, or in the functions that they call."""
-    family = family_of(layer)
-    roles = {family.attention: "Attention", family.mlp: "MLP"}
-    for path, role in (roles | dict.fromkeys(family.norms + family.head_norms, "RMSNorm")).items():
-        module = part(layer, path)
-        if why := in_class(module, role) or in_part(path, module):
-            return why
-    kind = type(activation := part(layer, family.activation))
-    if (kind.__module__, kind.__name__) not in SILU:
-        return f"its activation is {kind.__name__}, not SiLU"
-    source = sys.modules[type(part(layer, family.attention)).__module__]
+    """In a decoder layer's parts, or in the functions that they call. Nothing is remembered."""
+    family, parts, classes = family_of(layer), {"": layer}, {}
+    for path, parent, name, role in family.parts:
+        module = parts[path] = child(parts[parent], name)
+        kind: type = type(module)
+        modules = [module]
+        if role == "activation":
+            if (kind.__module__, kind.__name__) not in SILU:
+                return f"its activation is {kind.__name__}, not SiLU"
+        elif role != "nn.Linear":
+            if not family_of_class(kind, role):
+                return other_class(path, module, role)
+        elif kind is not nn.Linear:
+            linears, dropouts = [module], []
+            if is_lora(module):
+                if module.lora_variant or any(module.lora_bias.values()):
+                    return f"{path} has a variant of LoRA, such as DoRA"
+                a, b, dropouts = ([*child(module, key)._modules.values()] for key in LORA_PARTS)
+                linears = [child(module, "base_layer"), *a, *b]
+                modules += linears + dropouts
+            for each in linears:
+                if type(each) is not nn.Linear and own_class(each) is not nn.Linear:
+                    return other_class(path, each, role)
+            if not DROPOUTS.issuperset(map(type, dropouts)):
+                return f"{path} has LoRA with a dropout class of its own"
+        for each in modules:
+            classes[type(each)] = each
+            if why := in_object(path, each):
+                return why
     return (
         around_every_linear()
-        or in_part(family.activation, activation)
+        or next(filter(None, map(in_class, classes.values())), "")
         or patched_function(F, "silu")
-        or patched_function(source, *ROTATION)
-        or next(filter(None, (in_projection(p, part(layer, p)) for p in family.linears)), "")
+        or patched_function(sys.modules[type(parts[family.attention]).__module__], *ROTATION)
     )
 
 

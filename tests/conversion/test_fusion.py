@@ -156,7 +156,7 @@ def own_mlp(model):
     ("change", "options", "reason"),
     [
         (lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.GELU()), {}, "GELU, not SiLU"),
-        (own_mlp, {}, "its MLP is a Mine"),
+        (own_mlp, {}, "mlp is a Mine"),
         (
             lambda m: m.model.layers[0].mlp.register_forward_hook(lambda *_: None),
             {},

@@ -2,10 +2,11 @@
 
 import functools
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from llama_checks import fused, loss_and_grads, small, tokens, with_lora
+from llama_checks import fused, loss_and_grads, small, tokens, with_lora, worst
 from peft.tuners import lora
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -164,3 +165,46 @@ def test_settings_are_read_when_the_layer_runs():
     late.config.sliding_window = 3
     late.model.layers[0].self_attn.q_norm = nn.Identity()  # Mistral's attention never calls it
     assert torch.equal(early(tokens()).logits, late(tokens()).logits)
+
+
+@pytest.mark.parametrize("where", ["class", "object"])
+def test_an_attribute_that_hides_a_part_is_not_skipped(where, monkeypatch):
+    model = fused(small("qwen3"))
+    if where == "class":
+        monkeypatch.setattr(qwen.Qwen3MLP, "act_fn", staticmethod(F.relu), raising=False)
+    else:
+        vars(part(model, "mlp"))["act_fn"] = F.relu
+    with pytest.raises(SettingError, match="not SiLU"):
+        model(tokens())
+
+
+NORM_TUNING = {
+    ".*layernorm": lambda: peft.LNTuningConfig(task_type="CAUSAL_LM"),
+    "self_attn.q_norm": lambda: peft.LNTuningConfig(target_modules=["q_norm"]),
+    "mlp": lambda: peft.LoraConfig(init_lora_weights=False, modules_to_save=["mlp"]),
+    "post_attention_layernorm": lambda: peft.LoraConfig(
+        init_lora_weights=False, modules_to_save=["post_attention_layernorm"]
+    ),
+    "mlp.up_proj": lambda: peft.LoraConfig(init_lora_weights=False, modules_to_save=["up_proj"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+@pytest.mark.parametrize("name", NORM_TUNING)
+def test_a_part_that_peft_tunes_after_fusing_is_named_and_the_remedy_works(name):
+    model = peft.get_peft_model(fused(small("qwen3")), NORM_TUNING[name]())
+    plain = peft.get_peft_model(small("qwen3"), NORM_TUNING[name]())
+    plain.load_state_dict(model.state_dict())
+    with pytest.raises(
+        SettingError, match=f"peft trains {name} .*Convert the model again"
+    ) as error:
+        model(tokens())
+    assert "FSDP" not in str(error.value) and "adapter_names" not in str(error.value)
+    assert len(helpers.convert(model, fuse=True)[1].unfused) == 2
+    assert worst(loss_and_grads(model, tokens())[1], loss_and_grads(plain, tokens())[1]) < 0.35
+
+
+def test_peft_s_adapter_names_are_named_with_their_own_remedy():
+    model = fused(with_lora(small())).eval()
+    with pytest.raises(SettingError, match="adapter_names, which need a conversion without fuse"):
+        model(tokens(), adapter_names=["default"] * 3)
