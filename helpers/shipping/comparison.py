@@ -1,5 +1,6 @@
 """`compare`: run two language models on the same text, and score one against the other."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -57,9 +58,29 @@ def compare(reference: nn.Module, candidate: nn.Module, batches: object) -> Scor
         for module in {*reference.modules(), *candidate.modules()}:
             undo.callback(setattr, module, "training", module.training)
             module.training = False
+        context = min(context_of(reference), context_of(candidate))
         for ids, labels in sequences(batches):
+            if len(ids) > context:
+                raise SettingError(
+                    f"A sequence has {len(ids):,} tokens, and a model's context holds {context:,}. "
+                    f"Cut the text: call tokenizer(texts, truncation=True, max_length={context})."
+                )
             tally.add(measure_sequence(reference, candidate, ids, labels))
     return tally.score()
+
+
+def context_of(model: nn.Module) -> float:
+    """The most tokens that it can read, or infinity if it names no limit."""
+    if isinstance(model := unwrapped(model), GPT):
+        return model.size.context
+    config = getattr(model, "config", None)
+    config = getattr(config, "text_config", config)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(limit, int) or limit < 1:
+        return math.inf
+    rope = getattr(config, "rope_parameters", None) or {}  # a scaled rotation reaches further
+    trained = rope.get("original_max_position_embeddings", limit)
+    return max(limit, int(trained * (rope.get("factor") or 1)))
 
 
 def measure_sequence(

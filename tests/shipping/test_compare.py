@@ -163,3 +163,33 @@ def test_bad_input_is_explained():
     model.lm_head.weight.data[0] = math.nan
     with pytest.raises(DivergedError):
         helpers.compare(small(), model, ids)
+
+
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 2.0,
+    "original_max_position_embeddings": 8,
+}
+CONTEXTS_OF_16 = {
+    "learned positions": lambda: hf.GPT2LMHeadModel(
+        hf.GPT2Config(n_embd=16, n_head=2, n_layer=1, vocab_size=272, n_positions=16)
+    ),
+    "a rotation": lambda: small(max_position_embeddings=16),
+    "a scaled rotation": lambda: small(max_position_embeddings=8, rope_parameters=dict(YARN)),
+    "adapters": lambda: with_lora(small(max_position_embeddings=16)),
+    "the GPT": lambda: helpers.build_model(
+        precision="fp32", size=helpers.get_size("tiny", context=16)
+    ),
+}
+
+
+@pytest.mark.parametrize("make", CONTEXTS_OF_16.values(), ids=CONTEXTS_OF_16)
+def test_a_sequence_past_either_model_s_context_is_refused(make):
+    model, ids = make().train(), tokens(shape=(2, 17)) % 256
+    padded = {"input_ids": ids, "attention_mask": (torch.arange(17) > 0).expand(2, -1)}
+    assert helpers.compare(model, model, padded).kl == 0
+    for pair in (model, small()), (small(), model):
+        with pytest.raises(SettingError, match="17 tokens.*holds 16.*max_length=16"):
+            helpers.compare(*pair, ids)
+    assert all(module.training for module in model.modules())
