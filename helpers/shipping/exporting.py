@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -15,15 +13,16 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from helpers.conversion.selection import DEQUANTIZE, is_quantized, reasons_to_leave
-from helpers.errors import CheckpointError, DivergedError, SettingError, UnavailableError, as_path
+from helpers.errors import DivergedError, SettingError, UnavailableError, explain_out_of_memory
 from helpers.families import FAMILIES
 from helpers.hub import on_meta, quiet_transformers
 from helpers.numerics.updates import fp8_rows, narrowed
-from helpers.shipping.unwrapping import base_model, plain_tensors
+from helpers.shipping.changes import check_code, checked_tensors
+from helpers.shipping.folders import new_folder
+from helpers.shipping.unwrapping import base_model
 
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationConfig
@@ -35,6 +34,8 @@ JOINED = {
     for family in FAMILIES.values()
     for group in family.groups
 }
+# SGLang takes these types' logits from the embedding, and ignores a head. vLLM does so for some.
+ALWAYS_TIED = {"gemma", "gemma2", "gemma3_text", "gemma3n_text", "cohere", "cohere2", "gpt_bigcode"}
 ADVICE = "Quantize it with llm-compressor."
 
 
@@ -57,6 +58,7 @@ def export(
     keep: modules to leave out of FP8: names, or patterns such as "*.down_proj".
     weights_only: tell the server not to round each layer's input to FP8, which it otherwise does.
     """
+    wrapped = model
     if not isinstance(model, nn.Module) or not hasattr(model := base_model(model), "can_generate"):
         raise SettingError(
             f"The model is a {type(model).__name__}. Pass a language model from transformers."
@@ -67,17 +69,20 @@ def export(
         raise SettingError("transformers saves only on rank 0. Call export on that rank alone.")
     if find_spec("compressed_tensors") is None:
         raise UnavailableError("export needs one more package. Run: pip install compressed-tensors")
-    with quiet_transformers() as transformers, new_folder(folder) as (draft, target):
+    remedy = (
+        "The model is unchanged. Free some of the CPU's memory, or call save_pretrained and export "
+        "on a machine with more."
+    )
+    with (
+        quiet_transformers() as transformers,
+        new_folder(folder) as (draft, target),
+        explain_out_of_memory("exporting the model", remedy),
+    ):
         blank = blank_model(transformers, model, dtype)
         config = fp8_config(blank, keep, weights_only)
+        check_code(wrapped)
         state = fp8_state(model, blank, config)
-        head, table = blank.get_output_embeddings().weight, blank.get_input_embeddings().weight
-        if head is table:  # it is stored once, unless training has set the two apart
-            names = [n for n, w in blank.named_parameters(remove_duplicate=False) if w is head]
-            if torch.equal(state[names[0]], state[names[-1]]):
-                state |= dict.fromkeys(names, state[names[0]])
-            else:
-                blank.config.tie_word_embeddings = False
+        tie_head(blank, state)
         blank.save_pretrained(draft, state_dict=state)
         from compressed_tensors import ModelCompressor
 
@@ -112,6 +117,11 @@ def blank_model(
     for name, weight in blank.named_parameters():
         if weight.dim() > 2:
             raise SettingError(f"{name} is no matrix: it holds experts or a convolution. {ADVICE}")
+    if blank.config.model_type == "llama" and blank.config.mlp_bias:
+        raise SettingError(
+            "SGLang drops the biases of a Llama's MLP, and would serve another model. To serve it "
+            "with vLLM only, quantize it with llm-compressor."
+        )
     return blank
 
 
@@ -120,6 +130,7 @@ def fp8_config(
 ) -> QuantizationConfig:
     """What config.json will tell the loader: the scheme, and the layers that do not follow it."""
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from transformers.core_model_loading import revert_weight_conversion
 
     layers = {name: m for name, m in blank.named_modules() if isinstance(m, nn.Linear)}
     patterns = [keep] if isinstance(keep, str) else keep  # perhaps a peft model's names
@@ -134,6 +145,9 @@ def fp8_config(
         for other in (f"{parent}.{each}" for group in JOINED if role in group for each in group):
             if other in layers and other not in left:
                 raise SettingError(f"Servers join {role} to {other}. Keep both, or neither.")
+    # The file may have another name for a layer: GPT-NeoX's lm_head is embed_out. Loaders use both.
+    stored = revert_weight_conversion(blank, {f"{n}.weight": layers[n].weight for n in left})
+    left += sorted({name.removesuffix(".weight") for name in stored} - {*left})
     scheme = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
     if weights_only:
         scheme.input_activations = None
@@ -153,11 +167,9 @@ def fp8_state(
 
     state, expected, scheme = {}, blank.state_dict(), config.config_groups["group_0"]
     linears = {n for n, m in blank.named_modules() if isinstance(m, nn.Linear)} - {*config.ignore}
-    mismatch = "so the folder would not load. Undo that change, or put it in model.config."
-    for name, values in plain_tensors(model):
-        if (wanted := expected.pop(name, None)) is None or wanted.shape != values.shape:
-            raise SettingError(f"The config has no {name} of shape {[*values.shape]}, {mismatch}")
-        values = values.cpu()
+    check_room(expected, linears)
+    for name, values in checked_tensors(model, blank):
+        values, wanted = values.cpu(), expected[name]
         if not values.to(wanted.dtype).isfinite().all():
             raise DivergedError(
                 f"{name} is not finite in {wanted.dtype}. Export an earlier checkpoint, or, if it "
@@ -169,25 +181,35 @@ def fp8_state(
             state[name], state[f"{name}_scale"] = fp8_rows(values, scale, wanted.dtype)
         else:
             state[name] = narrowed(values, wanted.dtype)
-    if expected:
-        raise SettingError(f"The model lacks its config's {next(iter(expected))}, {mismatch}")
     return state
 
 
-@contextmanager
-def new_folder(folder: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
-    """A draft to write in, and the path that it is renamed to once it is whole."""
-    target = Path(os.path.realpath(as_path("The folder", folder)))
-    try:
-        if target.exists() and (target.is_file() or target == Path.cwd() or any(target.iterdir())):
-            raise CheckpointError(f"{target} exists, and is never overwritten. Give a new folder.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target.parent) as scratch:
-            yield Path(scratch, "model"), target
-            if target.exists():
-                target.rmdir()  # it is empty, or this fails
-            Path(scratch, "model").rename(target)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"{target} was not written ({error}). Free some space, or give another folder."
-        ) from None
+def check_room(tensors: dict[str, Tensor], linears: set[str]) -> None:
+    """When its memory runs out, Linux ends the process, and an unsaved model is lost with it."""
+    if (report := Path("/proc/meminfo")).exists():
+        free = re.findall(r"(?:MemAvailable|SwapFree): *(\d+) kB", report.read_text())
+        sizes = [
+            x.numel() if n.removesuffix(".weight") in linears else x.nbytes
+            for n, x in tensors.items()
+        ]
+        working = 8 * max(x.numel() for x in tensors.values())  # two FP32 copies of one tensor
+        if len(free) == 2 and sum(sizes) + working > 1024 * sum(map(int, free)):
+            raise MemoryError
+
+
+def tie_head(blank: PreTrainedModel, state: dict[str, Tensor]) -> None:
+    """A tied head is stored once, unless training has set it apart from the embedding."""
+    head, table = blank.get_output_embeddings().weight, blank.get_input_embeddings().weight
+    weights = blank.named_parameters(remove_duplicate=False)
+    names = [name for name, weight in weights if weight is head or weight is table]
+    if torch.equal(state[names[0]], state[names[-1]]):
+        if head is table:
+            state |= dict.fromkeys(names, state[names[0]])
+    elif (kind := blank.config.model_type) in ALWAYS_TIED:
+        raise SettingError(
+            f"The head differs from the embedding, and servers ignore the head of a {kind} model. "
+            "Train with the two tied: leave both out of the adapter, or give LoraConfig "
+            "ensure_weight_tying=True. For transformers alone, use save_pretrained."
+        )
+    elif head is table:
+        blank.config.tie_word_embeddings = False

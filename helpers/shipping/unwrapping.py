@@ -6,9 +6,9 @@ import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from helpers.conversion.mixins import restore
+from helpers.conversion.mixins import is_adapted, restore
 from helpers.errors import SettingError
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def base_model(model: PreTrainedModel) -> PreTrainedModel:
     return base_model(model.get_base_model())
 
 
-def plain_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The `state_dict` of the plain model that computes the same, made one layer at a time."""
+def plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each part of the plain model that computes the same, after its prefix in a `state_dict`."""
     module = unwrapped(module)
     for name, weight in module.named_parameters(prefix[:-1], recurse=is_adapted(module)):
         if weight.is_meta or type(weight) is not nn.Parameter:
@@ -44,19 +44,12 @@ def plain_tensors(module: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
                 "offloading or quantization, and export that."
             )
     if is_adapted(module):
-        yield from plain_tensors(merged(module, prefix[:-1]), prefix)
+        yield from plain_modules(merged(module, prefix[:-1]), prefix)
         return
-    own: dict[str, Tensor] = {}
-    module._save_to_state_dict(own, prefix, keep_vars=False)
-    yield from own.items()
+    yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
-            yield from plain_tensors(child, f"{prefix}{name}.")
-
-
-def is_adapted(module: nn.Module) -> bool:
-    """Whether this is one of peft's layers: an adapter, or its trained copy of a whole module."""
-    return hasattr(type(module), "adapter_layer_names")
+            yield from plain_modules(child, f"{prefix}{name}.")
 
 
 def merged(layer: Any, name: str) -> nn.Module:

@@ -3,8 +3,11 @@
 import copy
 import errno
 import json
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +25,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 
 import helpers
 from helpers.analysis.measure import relative_error
-from helpers.errors import CheckpointError, DivergedError, SettingError, UnavailableError
+from helpers.errors import (
+    CheckpointError,
+    DivergedError,
+    OutOfMemoryError,
+    SettingError,
+    UnavailableError,
+)
 
 NUMPY = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 NUMPY["F8_E4M3"] = ml_dtypes.float8_e4m3fn
@@ -69,7 +78,7 @@ def other(config, **settings):
 @pytest.mark.parametrize(
     ("family", "dtype", "asked"),
     [
-        *((family, torch.float32, None) for family in FAMILIES),
+        *((family, torch.float32, None) for family in FAMILIES if "biases" not in family),
         ("qwen2", torch.bfloat16, None),
         ("qwen2", torch.float32, torch.float32),
         ("llama", torch.float16, None),
@@ -112,7 +121,7 @@ torch.save((loaded, sizes(), ids, logits, model.generate(ids)), "result.pt")
 
 
 def test_it_loads_in_a_process_that_cannot_import_helpers(tmp_path):
-    model = small("llama with biases", vocab_size=384, tie_word_embeddings=True).eval()
+    model = small(attention_bias=True, vocab_size=384, tie_word_embeddings=True).eval()
     model.generation_config.max_new_tokens = 3
     helpers.export(model, tmp_path / "out", hf.ByT5Tokenizer())
     subprocess.run([sys.executable, "-c", RELOAD], cwd=tmp_path, check=True)
@@ -241,6 +250,10 @@ def test_other_architectures_and_odd_widths(config, tmp_path):
     loaded = load(helpers.export(model, tmp_path))
     sizes = [m.weight.element_size() for m in loaded.modules() if isinstance(m, nn.Linear)]
     assert sizes == [1] * (len(sizes) - 1) + [2]
+    ignored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+    for name, values in on_disk(tmp_path).items():  # a server goes by the file's names
+        if values.ndim == 2 and not re.search("_scale|embed_tokens|embed_in", name):
+            assert (name.removesuffix(".weight") in ignored) == (values.itemsize == 2), name
     assert relative_error(logits(loaded), logits(model)) < 0.1
 
 
@@ -262,6 +275,7 @@ REFUSED = {
     "Conv1D": lambda: other(hf.GPT2Config, n_embd=16, n_head=2, n_layer=1, vocab_size=16),
     "experts": lambda: other(hf.MixtralConfig, **SHAPE | HEADS),
     "causal language": lambda: small().model,
+    "SGLang drops the biases": lambda: small(mlp_bias=True),
     "learned prompt": lambda: peft.get_peft_model(small(), PROMPT),
     "cannot merge": lambda: with_lora(small(), alora_invocation_tokens=[1], task_type="CAUSAL_LM"),
     "has no bias": lambda: with_lora(small(), lora_bias=True),
@@ -341,3 +355,97 @@ def test_a_failure_at_the_last_file_leaves_nothing_behind(event, tmp_path):
         helpers.export(small(), folder, Tokenizer())
     left = sorted(path.name for path in tmp_path.rglob("*"))
     assert left == (["out", "theirs"] if event == "another writer" else [])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "config",
+    [hf.GemmaConfig, hf.Gemma2Config, hf.Gemma3TextConfig, hf.CohereConfig, hf.GPTBigCodeConfig],
+)
+def test_a_head_that_servers_ignore_must_equal_the_embedding(config, tmp_path):
+    settings = SHAPE | HEADS | {"pad_token_id": 0, "head_dim": 16}
+    both = {"target_modules": ["c_attn", "q_proj"], "modules_to_save": ["lm_head", "wte"]}
+    both["modules_to_save"] += ["embed_tokens"]
+    parted, tied = (
+        with_lora(other(config, **settings), **both, ensure_weight_tying=tie)
+        for tie in (False, True)
+    )
+    helpers.export(parted, tmp_path / "not yet trained")
+    for model in parted, tied:
+        for weight in model.parameters():
+            weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
+    for model in parted, other(config, **settings, tie_word_embeddings=False):
+        with pytest.raises(SettingError, match="servers ignore the head.*ensure_weight_tying"):
+            helpers.export(model, tmp_path / "out")
+    assert "lm_head.weight" not in on_disk(helpers.export(tied, tmp_path / "out"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+@pytest.mark.parametrize("umask", [0o022, 0o027, 0o077], ids=oct)
+def test_files_follow_the_umask_and_a_folder_keeps_its_mode(umask, tmp_path):
+    (private := tmp_path / "private").mkdir(mode=0o700)
+    (private / ".unfinished-killed").mkdir()
+    before, usual = private.stat(), os.umask(umask)
+    try:
+        folders = [
+            helpers.export(small(), f, hf.ByT5Tokenizer()) for f in (private, tmp_path / "new")
+        ]
+    finally:
+        os.umask(usual)
+    assert os.path.samestat(private.stat(), before)  # so its owner and its group are the same too
+    assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o700, 0o777 & ~umask]
+    modes = {path.stat().st_mode & 0o777 for path in tmp_path.glob("*/[!.]*")}
+    assert modes == {0o666 & ~umask} and load(private).num_parameters()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("room", [100_000, 500_000], ids=["in the weights", "in the tokenizer"])
+def test_a_disk_that_takes_no_more_is_named_and_nothing_is_lost(room, exists, tmp_path):
+    from tokenizers import Tokenizer, models
+
+    resource = pytest.importorskip("resource")
+    words = Tokenizer(models.WordLevel({f"word{i}": i for i in range(40_000)}, "word0"))
+    model, tokenizer = small(), hf.PreTrainedTokenizerFast(tokenizer_object=words)
+    folder, before = tmp_path if exists else tmp_path / "out", everything(model)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+    try:
+        with pytest.raises(CheckpointError, match="os error.*Free some space"):
+            helpers.export(model, folder, tokenizer)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert not any(tmp_path.iterdir()) and everything(model) == before
+
+
+def test_ctrl_c_while_an_empty_folder_is_filled_leaves_it_empty(tmp_path, monkeypatch):
+    rename = Path.rename
+
+    def interrupted(path, to):
+        if to.name == "config.json":
+            assert (tmp_path / "model.safetensors").exists()
+            raise KeyboardInterrupt
+        return rename(path, to)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        helpers.export(small(), tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("when", ["beforehand", "on the way"])
+def test_too_little_memory_is_named_and_nothing_is_lost(when, tmp_path, monkeypatch):
+    model, read = with_lora(small()), Path.read_text
+    before, report = everything(model), "MemAvailable:  200 kB\nSwapFree:  100 kB\n"
+    if when == "on the way":
+        monkeypatch.setattr("helpers.shipping.exporting.fp8_rows", lambda *_: torch.empty(2**58))
+    elif sys.platform == "linux":
+        monkeypatch.setattr(
+            Path,
+            "read_text",
+            lambda p, *a, **k: report if p.name == "meminfo" else read(p, *a, **k),
+        )
+    else:
+        pytest.skip("only Linux reports it")
+    with pytest.raises(OutOfMemoryError, match="exporting the model.*Free some"):
+        helpers.export(model, tmp_path / "out")
+    assert not any(tmp_path.iterdir()) and everything(model) == before
