@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import pytest
 import helpers
 from benchmarks import report
 from helpers.__main__ import COMMANDS
+from helpers.training.checkpoint import Checkpoint
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,3 +52,13 @@ def test_the_cheat_sheet_s_formats_are_those_of_an_independent_library():
         worst = 100 / (2 ** (info.nmant + 1) + 1)
         expected = [info.nexp, info.nmant, float(info.max), float(info.smallest_subnormal), worst]
         assert found == pytest.approx(expected, rel=0.03, abs=0), name
+
+
+def test_the_changelog_s_code_removes_the_text_and_nothing_else(tmp_path, monkeypatch):
+    old = Checkpoint.read(shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "my-run"))
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(.*?)```", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.S)[1])
+    new = Checkpoint.read(tmp_path / "my-run")
+    assert (new.tensors.pop("next_batch") == old.tensors.pop("next_batch")).float().mean() < 0.05
+    assert all(new.tensors[name].equal(tensor) for name, tensor in old.tensors.items())
+    assert (new.settings, new.state) == (old.settings, old.state)

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from helpers.benchmark.cases import LLAMA_CASES, LLAMA_SIZES
-from helpers.plots import COLORS, NEUTRALS, benchmark, table
+from helpers.plots import COLORS, NEUTRALS, benchmark, show, table
 from helpers.recorded import Result
 from helpers.recorded.gaps import fine_tuning_gaps
 
@@ -50,7 +50,7 @@ def outliers(inputs: Sequence[Tensor], name: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    plt.show()
+    show()
 
 
 def losses(curves: Mapping[str, Sequence[float]], title: str) -> None:
@@ -60,7 +60,7 @@ def losses(curves: Mapping[str, Sequence[float]], title: str) -> None:
     axes.set(xlabel="step", ylabel="training loss (nats a token)", title=title, ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
-    plt.show()
+    show()
 
 
 def gaps(result: Result) -> None:
@@ -83,4 +83,4 @@ def gaps(result: Result) -> None:
     axes.set_xlabel("the saved model's held-out loss above BF16's, one point for each seed")
     axes.set_title(f"A fine-tune in FP8 ends close to BF16\nSmolLM2, {result.label}")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    plt.show()
+    show()

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -186,15 +187,13 @@ def fp8_state(
 
 def check_room(tensors: dict[str, Tensor], linears: set[str]) -> None:
     """When its memory runs out, Linux ends the process, and an unsaved model is lost with it."""
-    if (report := Path("/proc/meminfo")).exists():
-        free = re.findall(r"(?:MemAvailable|SwapFree): *(\d+) kB", report.read_text())
-        sizes = [
-            x.numel() if n.removesuffix(".weight") in linears else x.nbytes
-            for n, x in tensors.items()
-        ]
-        working = 8 * max(x.numel() for x in tensors.values())  # two FP32 copies of one tensor
-        if len(free) == 2 and sum(sizes) + working > 1024 * sum(map(int, free)):
-            raise MemoryError
+    size = sum(
+        x.numel() if name.removesuffix(".weight") in linears else x.nbytes
+        for name, x in tensors.items()
+    )
+    working = 8 * max(x.numel() for x in tensors.values())  # two FP32 copies of one tensor
+    if size + working > psutil.virtual_memory().available + psutil.swap_memory().free:
+        raise MemoryError
 
 
 def tie_head(blank: PreTrainedModel, state: dict[str, Tensor]) -> None:

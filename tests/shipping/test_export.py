@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -438,14 +439,10 @@ def test_too_little_memory_is_named_and_nothing_is_lost(when, tmp_path, monkeypa
     before, report = everything(model), "MemAvailable:  200 kB\nSwapFree:  100 kB\n"
     if when == "on the way":
         monkeypatch.setattr("helpers.shipping.exporting.fp8_rows", lambda *_: torch.empty(2**58))
-    elif sys.platform == "linux":
-        monkeypatch.setattr(
-            Path,
-            "read_text",
-            lambda p, *a, **k: report if p.name == "meminfo" else read(p, *a, **k),
-        )
     else:
-        pytest.skip("only Linux reports it")
+        little = SimpleNamespace(available=10_000, free=10_000)
+        monkeypatch.setattr("psutil.virtual_memory", lambda: little)
+        monkeypatch.setattr("psutil.swap_memory", lambda: little)
     with pytest.raises(OutOfMemoryError, match="exporting the model.*Free some"):
         helpers.export(model, tmp_path / "out")
     assert not any(tmp_path.iterdir()) and everything(model) == before
