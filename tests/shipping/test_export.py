@@ -435,8 +435,8 @@ def test_ctrl_c_while_an_empty_folder_is_filled_leaves_it_empty(tmp_path, monkey
 
 @pytest.mark.parametrize("when", ["beforehand", "on the way"])
 def test_too_little_memory_is_named_and_nothing_is_lost(when, tmp_path, monkeypatch):
-    model, read = with_lora(small()), Path.read_text
-    before, report = everything(model), "MemAvailable:  200 kB\nSwapFree:  100 kB\n"
+    model = with_lora(small())
+    before = everything(model)
     if when == "on the way":
         monkeypatch.setattr("helpers.shipping.exporting.fp8_rows", lambda *_: torch.empty(2**58))
     else:
