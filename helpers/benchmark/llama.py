@@ -18,7 +18,7 @@ from helpers.conversion.converter import convert
 from helpers.conversion.decoder import chunk_loss
 from helpers.errors import UnavailableError
 from helpers.hardware.choice import choose
-from helpers.hub import quiet_transformers
+from helpers.hub import enable_checkpointing, quiet_transformers
 from helpers.numerics.recipes import Recipe
 from helpers.training.lean import lean_optimizer
 
@@ -144,7 +144,7 @@ class LlamaStep:
             patch = need("liger_kernel.transformers", "liger-kernel").apply_liger_kernel_to_llama
             patch(model=llama, fused_linear_cross_entropy=False)
         if size.checkpointing:
-            llama.gradient_checkpointing_enable()
+            enable_checkpointing(llama)
         if size.lora_rank:
             self.model = with_lora(llama, size.lora_rank)
         if case.engine == "fused":
@@ -194,7 +194,7 @@ class LlamaStep:
 def fp32_llama(size: LlamaSize) -> "LlamaForCausalLM | PeftModel":
     """The model with none of `LlamaStep`'s changes. It recomputes, to fit in memory."""
     llama = first_weights(size)
-    llama.gradient_checkpointing_enable()
+    enable_checkpointing(llama)
     return (with_lora(llama, size.lora_rank) if size.lora_rank else llama).float()
 
 

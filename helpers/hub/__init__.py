@@ -57,6 +57,12 @@ def on_meta(config: PretrainedConfig, **settings: object) -> PreTrainedModel:
     return model
 
 
+def enable_checkpointing(model: PreTrainedModel, *, reentrant: bool = False) -> None:
+    """Activation checkpointing. transformers 5.0 has only the old name, and 6 only the new one."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
+
+
 @contextmanager
 def quiet_transformers() -> Iterator[ModuleType]:
     """The transformers package, without its progress bars, advice and warnings for a while."""
