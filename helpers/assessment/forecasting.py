@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from helpers.errors import SettingError, at_least, one_of
-from helpers.serving.costs import CARDS, Gpu, get_gpu
+from helpers.serving.costs import CARDS, MOST_CONTEXT, Gpu, get_gpu
 from helpers.serving.shapes import Shape
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
 T4 = Gpu(15, 0.32, {"bf16": 65})  # it has no BF16, so that rate is FP16's
+MOST_BATCH, MOST_RANK = 10**6, 10**5
 CHUNK = 4096  # tokens whose logits are held at once
 # The share of the data sheet's peak that each kind of kernel reaches.
 REACHED = {"bf16": 0.72, "fp8": 0.69, "attention": 0.31, "memory": 0.8}
@@ -205,10 +206,10 @@ def forecast(
     The rows are the benchmark's cases, so "bf16" is compiled, and every row has a chunked loss.
     `gib` is the peak memory, `ms` the step's time, and `speed` is against the "bf16" row.
     """
-    context = at_least("context", context, 1)
-    tokens = at_least("batch", batch, 1) * context
+    context = at_least("context", context, 1, up_to=MOST_CONTEXT)
+    tokens = at_least("batch", batch, 1, up_to=MOST_BATCH) * context
     size = {"fp32": 4, "bf16": 2}[one_of("weights", weights, ("fp32", "bf16"))]
-    rank = 0 if lora_rank is None else at_least("lora_rank", lora_rank, 1)
+    rank = 0 if lora_rank is None else at_least("lora_rank", lora_rank, 1, up_to=MOST_RANK)
     shape = Shape.of(config)
     if shape.expert_weights:
         raise SettingError("No mixture of experts has been measured. Use helpers.assess on a GPU.")

@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from helpers.errors import SettingError, at_least, one_of
+from helpers.errors import SettingError, as_float, at_least, one_of
 from helpers.serving.precisions import Plan, row_bytes
 from helpers.serving.shapes import Described, Shape
 
@@ -27,6 +27,8 @@ LLAMA_70B = Shape(
     matrices=((8192, 10240, 80), (8192, 8192, 80), (8192, 2 * 28672, 80), (28672, 8192, 80)),
 )
 GPU_COUNTS = (1, 2, 4, 8)
+MOST_CONTEXT, MOST_GPUS = 10**8, 10**6
+MOST_USERS = 10**15  # `best` tries as many as fit, which is billions for a toy model
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Gpu:
     gib: float
     tb_per_s: float
     tflops: Mapping[str, float]  # dense, for each format that it has tensor cores for
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tflops, Mapping) or "bf16" not in self.tflops:
+            raise SettingError("Give the GPU's 16-bit rate too, as in tflops={'bf16': 989}.")
+        rates = {f"tflops[{name!r}]": rate for name, rate in self.tflops.items()}
+        for name, value in {"gib": self.gib, "tb_per_s": self.tb_per_s, **rates}.items():
+            if not 0 < as_float(name, value) <= 10**6:
+                raise SettingError(f"{name} is {value!r}. Give a number above 0, up to 1,000,000.")
 
 
 GPUS = {  # the SXM versions
@@ -60,8 +70,8 @@ class Assumptions:
     overhead_ms: float  # in every step: norms, casts, sampling, launches
 
     def __post_init__(self) -> None:
-        at_least("prompt", self.prompt, 1)
-        at_least("reply", self.reply, 1)
+        at_least("prompt", self.prompt, 1, up_to=MOST_CONTEXT)
+        at_least("reply", self.reply, 1, up_to=MOST_CONTEXT)
         for field in fields(self):
             value = getattr(self, field.name)
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
@@ -71,8 +81,6 @@ class Assumptions:
 
 
 def get_gpu(name: str | Gpu, known: Mapping[str, Gpu] = CARDS) -> Gpu:
-    if isinstance(name, Gpu) and "bf16" not in name.tflops:
-        raise SettingError("Give the GPU's 16-bit rate too, as in tflops={'bf16': 989}.")
     return name if isinstance(name, Gpu) else known[one_of("GPU", name, known)]
 
 
@@ -103,7 +111,7 @@ def users_that_fit(
     gpu: str, count: int, plan: Plan, given: Assumptions, model: Described = LLAMA_70B
 ) -> int:
     """Each has room for a whole prompt and reply."""
-    at_least("count", count, 1)
+    count = at_least("count", count, 1, up_to=MOST_GPUS)
     free = count * get_gpu(gpu).gib * 2**30 * given.memory_share - weight_bytes(plan, model)
     return max(0, int(free / ((given.prompt + given.reply) * kv_bytes(plan, model))))
 
@@ -112,8 +120,8 @@ def step_seconds(
     gpu: str, count: int, plan: Plan, users: int, given: Assumptions, model: Described = LLAMA_70B
 ) -> dict[str, float]:
     """The parts of the time in which every user gets one token, with `count` GPUs as one."""
-    at_least("count", count, 1)
-    at_least("users", users, 1)
+    count = at_least("count", count, 1, up_to=MOST_GPUS)
+    users = at_least("users", users, 1, up_to=MOST_USERS)
     card, together = get_gpu(gpu), count * given.split_share ** math.log2(count)
     bandwidth = together * given.bandwidth_share * card.tb_per_s * 1e12
     flops = {name: together * given.compute_share * t * 1e12 for name, t in card.tflops.items()}

@@ -89,7 +89,6 @@ def test_more_work_never_costs_less_and_checkpointing_trades_time_for_memory():
         ({"config": hf.JambaConfig(num_hidden_layers=2)}, "ordinary attention"),
         ({"config": hf.JetMoeConfig(num_hidden_layers=1, pad_token_id=0)}, "ordinary attention"),
         ({"config": hf.LlamaConfig}, "transformers config"),
-        ({"gpu": Gpu(80, 1, {"fp8": 1})}, "16-bit rate"),
         ({"config": hf.MambaConfig(num_hidden_layers=1)}, "ordinary attention"),
         ({"config": hf.MixtralConfig(num_hidden_layers=1)}, "mixture of experts"),
         ({"gpu": "H1000"}, "Choose one of"),
@@ -97,6 +96,7 @@ def test_more_work_never_costs_less_and_checkpointing_trades_time_for_memory():
         ({"batch": 0}, "1 or more"),
         ({"context": 2.5}, "whole number"),
         ({"lora_rank": 0}, "1 or more"),
+        *(({name: 10**9}, f"{name} is too large") for name in ("batch", "context", "lora_rank")),
     ],
 )
 def test_bad_input(changes, message):
