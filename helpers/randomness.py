@@ -1,8 +1,11 @@
 """Keep the course's random draws apart from the caller's."""
 
-from contextlib import AbstractContextManager
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Integral
 
+import numpy as np
 import torch
 
 from helpers.errors import SettingError
@@ -20,3 +23,14 @@ def private_random_state(device: str | torch.device) -> AbstractContextManager[N
     if device.type in ("cuda", "mps"):
         return torch.random.fork_rng([device], device_type=device.type)
     return torch.random.fork_rng([])
+
+
+@contextmanager
+def all_random_state_private(device: torch.device, *generators: torch.Generator) -> Iterator[None]:
+    """For running the caller's own code, which may also draw from Python, NumPy or `generators`."""
+    with private_random_state(device), ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        for generator in generators:
+            restore.callback(generator.set_state, generator.get_state())
+        yield

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import glob
 import math
 import random
 from collections import UserDict
@@ -10,20 +9,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypedDict, Unpack
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from helpers.conversion.converter import convert
 from helpers.conversion.decoder import ChunkedLoss
 from helpers.conversion.masters import SIXTEEN_BITS, give_masters
 from helpers.conversion.report import Report
+from helpers.conversion.roles import is_linear
 from helpers.conversion.whole import mark_whole_models
 from helpers.errors import SettingError
 from helpers.hardware.machine import detect
 from helpers.numerics.recipes import Recipe
-from helpers.randomness import private_random_state
+from helpers.randomness import all_random_state_private
 
 Loss = Callable[[Any, Any], Tensor]
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
@@ -57,10 +58,25 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
                 "transformers' labels, pass dicts of input_ids, attention_mask and labels."
             )
     out = model(inputs)
-    out = getattr(out, "logits", out).float()
-    if targets.is_floating_point():
-        return F.mse_loss(out, targets.float())
-    return F.cross_entropy(out.flatten(0, -2), targets.flatten().long())
+    return loss_against(getattr(out, "logits", out).float(), targets)
+
+
+def loss_against(out: Tensor, targets: Tensor) -> Tensor:
+    """Mean squared error for floats, and cross-entropy for classes. Nothing is broadcast."""
+    regression = targets.is_floating_point()
+    wanted = out.shape if regression else out.shape[:-1]
+    # Axes of size 1 change no order, and nor does flattening.
+    ours, theirs = ([size for size in shape if size != 1] for shape in (wanted, targets.shape))
+    flat = min(len(ours), len(theirs)) == 1 and wanted.numel() == targets.numel()
+    if not (ours == theirs or flat) or not (regression or out.shape[-1] > 1):
+        raise SettingError(
+            f"Outputs of shape {[*out.shape]} do not fit {targets.dtype} targets of shape "
+            f"{[*targets.shape]}. Give one float for each output, or one integer for each row of "
+            "two or more class scores. Or pass loss=lambda model, batch: ..."
+        )
+    if regression:
+        return F.mse_loss(out.flatten(), targets.flatten().float())
+    return F.cross_entropy(out.reshape(-1, out.shape[-1]), targets.flatten().long())
 
 
 def refuse(*_: object) -> None:
@@ -77,11 +93,6 @@ def moved(part: object, device: torch.device, widen: bool = False) -> object:
         for key in part:
             part[key] = tree_map(lambda inner: moved(inner, device, widen), part[key])
     return part
-
-
-def tensors_in(batch: object) -> list[Tensor]:
-    parts = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return [part for part in parts if isinstance(part, Tensor) and part.numel()]
 
 
 class Fusion(TypedDict, total=False):
@@ -136,7 +147,9 @@ class ModelCopy:
         self.renew()
         baseline = "fp32" if self.native_bf16 else "bf16"  # autocast, or else emulation
         precision = recipe.precision if recipe else baseline
-        keep = [glob.escape(name) for name, _ in self.model.named_modules() if name in keep]
+        left = {module: name for name, module in self.model.named_modules() if name in keep}
+        # Naming a layer keeps all that is in it, so do not name one that holds a converted layer.
+        keep = [left[m] for m in left if all(i in left for i in m.modules() if is_linear(i))]
         fusion: Fusion = {"keep_head": False, **(self.fusion if recipe else Fusion())}
         return convert(
             self.model, precision, engine, recipe=recipe, keep=keep, masters=self.masters, **fusion
@@ -215,7 +228,9 @@ class ModelCopy:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Fixed random draws, which leave the caller's sequence as it was."""
-        with private_random_state(self.device):
+        with all_random_state_private(self.device):
+            random.seed(seed)
+            np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
             if self.device.type != "cpu":
                 state = torch.Generator(self.device).manual_seed(seed).get_state()

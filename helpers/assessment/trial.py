@@ -3,16 +3,15 @@
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import islice
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from helpers.assessment import options
+from helpers.assessment.batches import check_batches, explain_loss, take
 from helpers.assessment.layer_errors import layer_errors, over_limits
 from helpers.assessment.model_copy import (
     OPTIMIZER,
@@ -21,15 +20,13 @@ from helpers.assessment.model_copy import (
     MakeOptimizer,
     ModelCopy,
     default_loss,
-    tensors_in,
 )
 from helpers.assessment.step_cost import Workload, trace
-from helpers.assessment.verdict import IDLE, Verdict
+from helpers.assessment.verdict import IDLE, REQUESTED, Verdict
 from helpers.conversion.converter import convert, device_of
 from helpers.conversion.report import Report
 from helpers.conversion.roles import is_linear
 from helpers.errors import (
-    CourseError,
     DivergedError,
     SettingError,
     as_float,
@@ -40,7 +37,7 @@ from helpers.errors import (
 from helpers.numerics.recipes import Recipe, get_recipe
 
 LR = 1e-4
-MOST_BATCHES = 64  # taken from a longer loader
+MOST_STEPS, MOST_SEEDS, MOST_TOKENS = 10_000, 100, 10**9
 PROBED_BATCHES = 2  # the second meets the scales that the first left
 
 
@@ -71,13 +68,14 @@ def assess(
     loss: `loss(model, batch)`. By default a batch is token ids, (inputs, targets) or a dict.
     engine, recipe, keep, keep_head, fuse, store_frozen: as in `convert`.
     masters: as in `convert`, for the BF16 runs too.
-    steps, seeds: each seed trains in BF16, in FP8 and in FP32, on the same batches.
+    steps, seeds: each seed trains in BF16, in FP8 and in FP32, on the same batches. The limits
+        are 10,000 steps and 100 seeds.
     lr, optimizer: AdamW's rate, or a function from the parameters to another optimizer.
     tolerance: the share by which FP8's held-out loss may exceed BF16's.
     tokens_per_step: estimate speed and memory for steps of this size. Without it they are for
         the first batch: measured if the model is on an FP8 GPU, and else estimated.
     """
-    data = checked(model, batches, steps, seeds, tokens_per_step, lr=lr, tolerance=tolerance)
+    check_settings(model, steps, seeds, tokens_per_step, lr=lr, tolerance=tolerance)
     if not callable(loss) or isinstance(loss, nn.Module):
         raise SettingError("loss must be a function of the model and a batch: loss(model, batch).")
     if optimizer is not None and not callable(optimizer):
@@ -86,6 +84,7 @@ def assess(
         warnings.warn("lr is not used with optimizer. Set the rate in that function.", stacklevel=2)
     fused = device_of(model).type == "cuda" or None
     optimizer = optimizer or partial(torch.optim.AdamW, lr=float(lr), fused=fused)
+    data = take(batches, device_of(model))
     held = max(len(data) // 4, 1)
     train, held_out = data[:-held], data[-held:]
     settings = Fusion(keep_head=keep_head, fuse=fuse, store_frozen=store_frozen)
@@ -98,12 +97,14 @@ def assess(
         _, report = attempt(copy.model, keep=keep)
         copy.renew()
         with copy.seeded(0), torch.enable_grad():
-            with copy.guarded(), first_passes(loss), torch.compiler.set_stance("force_eager"):
+            with copy.guarded(), torch.compiler.set_stance("force_eager"):
                 check_batches(copy, data)
-                work, errors, risky = inspect_layers(copy, report, train)
-            _, report = attempt(copy.model, keep=[*keep, *risky])
+                with explain_loss(copy, "its first training passes"):
+                    work, errors, kept = inspect_layers(copy, report, train)
+            kept |= {n: REQUESTED for n, why in report.left.items() if why.startswith(REQUESTED)}
+            _, report = attempt(copy.model, keep=kept)
             if not report.converted:
-                return Verdict(report, errors, risky)
+                return Verdict(report, errors, kept)
             costs = options.estimated(copy, report, work, tokens_per_step or work.tokens)
             if report.engine != "emulated" and not tokens_per_step:
                 costs |= options.measured(copy, report, train[0], work.tokens)
@@ -113,65 +114,21 @@ def assess(
                 reference = falls_in_fp32(copy, train, held_out, steps, seeds, start["bf16"])
     cost, others = costs.pop(options.way_of(report)), tuple(costs.items())
     evidence = runs, curves, start, float(tolerance), reference, others, len(train) == 1
-    return Verdict(report, errors, risky, cost, *evidence)
+    return Verdict(report, errors, kept, cost, *evidence)
 
 
-def checked(
-    model: nn.Module,
-    batches: Iterable[object],
-    steps: int,
-    seeds: int,
-    tokens: int | None,
-    **positive: float,
-) -> list[object]:
+def check_settings(
+    model: nn.Module, steps: int, seeds: int, tokens: int | None, **positive: float
+) -> None:
     check_is_model(model)
     if not any(weight.requires_grad and not weight.is_meta for weight in model.parameters()):
         raise SettingError("The model has no weight to train. Load or unfreeze some.")
-    at_least("steps", steps, 1)
-    at_least("seeds", seeds, 2)
-    at_least("tokens_per_step", 1 if tokens is None else tokens, 1)
+    at_least("steps", steps, 1, up_to=MOST_STEPS)
+    at_least("seeds", seeds, 2, up_to=MOST_SEEDS)
+    at_least("tokens_per_step", 1 if tokens is None else tokens, 1, up_to=MOST_TOKENS)
     for name, value in positive.items():
         if not 0 < as_float(name, value) < math.inf:
             raise SettingError(f"{name} is {value!r}. Give a number above 0.")
-    single = isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__")
-    data = [] if single else list(islice(batches, MOST_BATCHES))
-    if len(data) < 2:
-        raise SettingError("Pass a list of over two batches: some to train on, one to hold out.")
-    return data
-
-
-@contextmanager
-def first_passes(loss: Loss) -> Iterator[None]:
-    """If the default loss does not suit the model, say how to give another."""
-    try:
-        with explain_out_of_memory("assessing the model", "Pass smaller batches."):
-            yield
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        if isinstance(error, CourseError) or loss is not default_loss:
-            raise
-        raise SettingError(
-            f"The default loss failed on this model and its batches ({error}). Check the batches, "
-            "or pass loss=lambda model, batch: ..."
-        ) from error
-
-
-def check_batches(copy: ModelCopy, batches: Sequence[object]) -> None:
-    """Name a batch that would make every run look diverged."""
-    for index, batch in enumerate(batches):
-        tensors = tensors_in(batch)
-        # A language model never predicts its first token.
-        labels = [t[:, 1:] if t.dim() == 2 and t.shape[1] > 1 else t for t in tensors]
-        unlabelled = any(bool((t == -100).all()) for t in labels)
-        if not unlabelled and all(t.isfinite().all() for t in tensors):
-            continue
-        if math.isfinite(copy.evaluate([batch], mixed=False)):  # a mask may well hold -inf
-            continue
-        if unlabelled:
-            raise SettingError(f"Batch {index} has no label but -100. Fix it, or drop it.")
-        raise DivergedError(
-            f"Batch {index} holds NaN or infinity, so its loss is not finite even without FP8. "
-            "Fix it, or drop it."
-        )
 
 
 def inspect_layers(

@@ -14,7 +14,8 @@ from helpers.conversion.report import Report
 WORTHWHILE = 1.1  # a smaller speed-up does not pay for the risk and the upkeep
 LAGGING = 0.2  # a run that misses this share of FP32's progress is no fair witness
 IDLE = "its forward never ran"
-ON_PURPOSE = ("output head", "kept on request", "LoRA adapter", "a router")
+REQUESTED = "kept on request"  # as `convert` reports it
+ON_PURPOSE = ("output head", REQUESTED, "LoRA adapter", "a router")
 HOW = {LINEARS: "convert", FUSED: "convert with fuse=True", TORCHAO: "torchao with torch.compile"}
 
 
@@ -24,7 +25,7 @@ class Verdict:
 
     report: Report  # the conversion that was tried
     layers: pd.DataFrame  # errors, underflow and saturation, a row per convertible layer
-    keep: dict[str, str]  # layers to keep in BF16, and why: pass it on to `convert`
+    keep: dict[str, str]  # layers kept in BF16, the caller's too, and why: pass it to `convert`
     cost: Cost | None = None  # None, like what follows, if nothing is left to convert
     runs: pd.DataFrame = field(default_factory=pd.DataFrame)  # held-out loss, a row per seed
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)  # training loss, a row per step
@@ -95,7 +96,7 @@ class Verdict:
         tried = 0
         for layer in self.report.layers:
             size, why = layer.inputs * layer.outputs, self.keep.get(layer.name, layer.reason)
-            if layer.converted or (layer.name in self.keep and why != IDLE):
+            if layer.converted or (layer.name in self.keep and why not in (IDLE, REQUESTED)):
                 tried += size
             elif not any(purpose in why for purpose in ON_PURPOSE):
                 blocked[layer.name] = size, why

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -21,7 +22,8 @@ from helpers.assessment.model_copy import ModelCopy, default_loss, moved
 from helpers.assessment.options import blocks_of, estimated
 from helpers.assessment.step_cost import Workload
 from helpers.conversion.decoder import ChunkedLoss, FusedLayer
-from helpers.errors import DivergedError, SettingError
+from helpers.errors import SettingError
+from helpers.hub import enable_checkpointing
 
 BATCHES = list(tokens(shape=(6, 2, 17)))
 PAIRS = [(x, x.flip(1)) for x in torch.randn(6, 8, 32, generator=torch.Generator().manual_seed(0))]
@@ -49,6 +51,17 @@ def test_weights_on_the_bf16_grid_learn_alike_in_every_arm():
     assert 0.8 < verdict.falls["fp8"][0] / verdict.reference[0] < 1
     curve = verdict.curves["bf16", 0]  # scored in BF16, most of the fall would not show
     assert curve[1] - curve[4] < 0.5 * (losses[0] - losses[3])
+
+
+@pytest.mark.parametrize("lr", [{}, {"lr": 5e-6}], ids=["the default rate", "a small rate"])
+def test_the_default_steps_are_a_fair_trial_of_fused_layers_on_released_weights(lr):
+    model = tiny(hidden_size=256, intermediate_size=512, num_attention_heads=4).bfloat16().float()
+    verdict = helpers.assess(model, [tokens(shape=(4, 17))] * 4, fuse=True, seeds=2, **lr)
+    assert verdict.report.fused and not verdict.lagging
+    assert list(verdict.falls["fp8"]) == pytest.approx(verdict.reference, rel=0.05)
+    # The matmuls see that progress at its true size. The last update comes after the last loss.
+    curve = verdict.curves["fp8", 0]
+    assert curve.iloc[0] - curve.iloc[-1] == pytest.approx(0.9 * verdict.reference[0], rel=0.25)
 
 
 def test_without_master_weights_a_trial_that_learns_nothing_clears_nothing():
@@ -100,11 +113,18 @@ def test_what_cannot_be_converted_is_no_verdict(model, batches, settings, why):
 def test_checkpointing_trades_time_for_memory(reentrant):
     model = small(num_hidden_layers=4)
     plain = quick(model, tokens_per_step=2**18)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant=reentrant)
     saving = quick(model, tokens_per_step=2**18)
     for way, cost in plain.options.items():
         assert saving.options[way].bf16_mib < 0.6 * cost.bf16_mib
         assert saving.options[way].bf16_ms > 1.1 * cost.bf16_ms
+
+
+@pytest.mark.parametrize("name", ["gradient", "activation"], ids=["transformers 5.0", "6"])
+def test_checkpointing_is_enabled_under_either_name(name):
+    calls = []
+    enable_checkpointing(SimpleNamespace(**{f"{name}_checkpointing_enable": calls.append}))
+    assert calls == [{"use_reentrant": False}]
 
 
 def test_lora_saves_memory_only_if_fused():
@@ -178,24 +198,6 @@ def test_the_blocks_that_get_compiled():
     pairs = nn.ModuleList(nn.ModuleList([mlp(), mlp()]) for _ in range(2))
     model = tiny()
     assert blocks_of(model) == [*model.model.layers] and len(blocks_of(nn.Sequential(pairs))) == 4
-
-
-def labelled(last):
-    return [{"input_ids": x, "labels": x if x is not BATCHES[-1] else last(x)} for x in BATCHES]
-
-
-@pytest.mark.parametrize(
-    ("batches", "error", "message"),
-    [
-        ([hf.BatchEncoding({"input_ids": x}) for x in BATCHES], SettingError, "no labels"),
-        (labelled(lambda x: 0 * x - 100), SettingError, "Batch 5 has no label"),
-        (labelled(lambda x: x.masked_fill(torch.arange(17) > 0, -100)), SettingError, "no label"),
-        ([*PAIRS, (PAIRS[0][0], math.nan * PAIRS[0][1])], DivergedError, "Batch 6 holds NaN"),
-    ],
-)
-def test_a_bad_batch_is_named_wherever_it_is(batches, error, message):
-    with pytest.raises(error, match=message):
-        quick(mlp() if error is DivergedError else tiny(), batches)
 
 
 @pytest.mark.parametrize(

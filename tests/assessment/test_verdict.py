@@ -103,6 +103,49 @@ def test_a_layer_with_an_outlier_and_one_that_never_runs_are_kept():
     assert verdict.report.converted == helpers.convert(model, keep=verdict.keep)[1].converted
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("keep", ["*.down_proj", ["model.layers.1", "lm_head"]])
+def test_keep_repeats_the_conversion_that_was_judged(keep, fuse):
+    model, batches = language_model("llama"), [*torch.randint(96, (4, 2, 9))]
+    verdict = helpers.assess(model, batches, keep=keep, fuse=fuse, **QUICK)
+    asked = helpers.convert(copy.deepcopy(model), keep=keep, fuse=fuse)[1]
+    again = helpers.convert(model, keep=verdict.keep, fuse=fuse)[1]
+    assert again.layers == verdict.report.layers == asked.layers and again.fused == asked.fused
+
+
+@pytest.mark.parametrize("name", ["a*", "a?", "a[b]", "[!x]b", "<a b>"])
+def test_keep_names_only_its_own_layers_whatever_their_characters(name):
+    inner = {name: nn.Linear(32, 32), "ab": nn.Linear(32, 32), "mine": nn.Linear(32, 32)}
+    model = nn.ModuleDict(inner)
+
+    def loss(model, batch):  # the layer with the odd name never runs
+        return (model["mine"](model["ab"](batch[0])) - batch[1]).square().mean()
+
+    verdict = helpers.assess(model, pairs(), loss, keep="mi*", keep_head=False, **QUICK)
+    assert list(verdict.keep) == [name, "mine"] and verdict.gap != 0
+    again = helpers.convert(model, keep=verdict.keep, keep_head=False)[1]
+    assert again.converted == verdict.report.converted == ["ab"]
+
+
+def test_keeping_every_layer_is_not_blamed_on_fp8():
+    verdict = helpers.assess(mlp(), pairs(), keep="*", **QUICK)
+    assert list(verdict.keep) == ["0", "2"] and verdict.decision == "no verdict"
+
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(32, 32)
+        self.side = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return super().forward(x) + self.side(x)
+
+
+def test_a_converted_layer_inside_one_that_is_left_is_tried_in_fp8():
+    verdict = helpers.assess(Adapted(), pairs(), keep_head=False, **QUICK)
+    assert verdict.report.converted == ["side"] and verdict.gap != 0
+
+
 @pytest.mark.parametrize(
     "model",
     [nn.Linear(32, 32), nn.TransformerEncoderLayer(32, 2, 64), helpers.convert(mlp())[0]],
@@ -212,6 +255,9 @@ def test_dicts_labels_loaders_and_other_optimizers():
         ({"seeds": 1}, SettingError, "2 or more"),
         ({"lr": -1}, SettingError, "above 0"),
         ({"lr": 1e30}, DivergedError, "Lower lr"),
+        ({"steps": 10**9}, SettingError, "steps is too large. Give 10,000"),
+        ({"seeds": 101}, SettingError, "seeds is too large. Give 100"),
+        ({"tokens_per_step": 10**400}, SettingError, "tokens_per_step is too large"),
         ({"tokens_per_step": 0}, SettingError, "1 or more"),
     ],
 )
