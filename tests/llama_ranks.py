@@ -17,6 +17,7 @@ import helpers
 from helpers.analysis.measure import relative_error
 from helpers.errors import SettingError
 from helpers.hardware.machine import default_device
+from helpers.hub import enable_checkpointing
 from helpers.training.distributed import process_group
 
 WAYS = ["full", "checkpointed", "lora", "stored"]
@@ -31,7 +32,7 @@ def build(way, device):
     model = with_lora(plain) if way in ("lora", "stored") else plain
     model = fused(model, keep_head="logits", store_frozen=way == "stored")
     if way == "checkpointed":
-        model.gradient_checkpointing_enable()
+        enable_checkpointing(model)
     return model
 
 
