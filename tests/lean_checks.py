@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from helpers.errors import DivergedError, SettingError
+from helpers.hub import enable_checkpointing
 from helpers.training.lean import lean_optimizer
 
 WIDTH = 64  # every matrix is this square, because a GPU compiles a kernel for each size
@@ -177,7 +178,7 @@ class LeanChecks:
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_activation_checkpointing_changes_nothing(self, reentrant):
         plain, lean = (self.llama(torch.float32, tie_word_embeddings=True) for _ in range(2))
-        lean.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        enable_checkpointing(lean, reentrant=reentrant)
         ends = [self.train(model, lean_optimizer(model, 1e-3), range(3)) for model in (plain, lean)]
         torch.testing.assert_close(*ends, rtol=0, atol=1e-4)
 

@@ -14,6 +14,7 @@ from run_checks import LOOPBACK, ROOT, output_of, torchrun
 
 import helpers
 from helpers.analysis.measure import relative_error, saved_tensors
+from helpers.hub import enable_checkpointing
 
 FAMILIES = {
     "llama": (hf.LlamaConfig, {}),
@@ -206,7 +207,7 @@ class FusedChecks:
             results.append(loss_and_grads(model, ids)[1])
             saved = saved_tensors(lambda: model(ids, labels=ids), model.parameters())
             sizes.append(sum(tensor.bytes for tensor in saved))
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            enable_checkpointing(model, reentrant=reentrant)
             model.enable_input_require_grads()
         assert worst(*results) < (1e-6 if self.device == "cpu" else 0.05)
         assert sizes[1] < 0.7 * sizes[0]

@@ -9,6 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import helpers
 from helpers.analysis.measure import relative_error
+from helpers.hub import enable_checkpointing
 
 
 def layers_of(model):
@@ -16,7 +17,7 @@ def layers_of(model):
 
 
 def checkpointed(model):
-    model.gradient_checkpointing_enable()
+    enable_checkpointing(model)
     return model
 
 

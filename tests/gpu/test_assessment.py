@@ -4,6 +4,7 @@ import transformers as hf
 from llama_checks import small, tokens, with_lora
 
 import helpers
+from helpers.hub import enable_checkpointing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.fused, pytest.mark.filterwarnings("error:Not every")]
 
@@ -12,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.fused, pytest.mark.filterwarnings("er
 def test_every_way_is_timed_against_compiled_bf16_on_a_tokenizer_s_batches(case):
     model, options = small(device="cuda", num_hidden_layers=1), {"fuse": case != "linears"}
     if case == "lora":
-        model.gradient_checkpointing_enable()
+        enable_checkpointing(model)
         model, options = with_lora(model.bfloat16()), options | {"store_frozen": True}
     batches = [hf.BatchEncoding({"input_ids": x, "labels": x}) for x in tokens(shape=(12, 3, 37))]
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
