@@ -27,7 +27,7 @@ from helpers.assessment.step_cost import (
 from helpers.benchmark.llama import need
 from helpers.conversion.converter import convert
 from helpers.conversion.decoder import ChunkedLoss, chunk_loss
-from helpers.conversion.report import Report
+from helpers.conversion.report import LittleFusedWarning, Report
 from helpers.conversion.roles import is_adapter
 from helpers.errors import CourseError
 from helpers.serving.costs import GPUS
@@ -93,8 +93,9 @@ def step_of(copy: ModelCopy, report: Report, work: Workload, tokens: int) -> Ste
         shape = Shape.of(model)
     except CourseError:
         return None
-    if not (report.fused or convert(copy.model, fuse=True, masters=False)[1].fused):  # as with DoRA
-        shape = replace(shape, fusable=False)
+    with warnings.catch_warnings(action="ignore", category=LittleFusedWarning):
+        if not (report.fused or convert(copy.model, fuse=True, masters=False)[1].fused):
+            shape = replace(shape, fusable=False)  # as with DoRA
     if not hasattr(model, "lm_head"):  # a classifier, say
         shape = replace(shape, vocabulary=0)
     own = [c for c in work.calls if re.search(r"\.\d+\.", c.name) and not is_adapter(c.name)]

@@ -13,7 +13,7 @@ from helpers.conversion.fusion import Fusion
 from helpers.conversion.linears import Converted, switch
 from helpers.conversion.masters import give_masters
 from helpers.conversion.mixins import Mixin, is_sharded, mix_in, restore
-from helpers.conversion.report import Layer, Report, out_of_reach
+from helpers.conversion.report import Layer, LittleFusedWarning, Report, out_of_reach
 from helpers.conversion.roles import is_linear
 from helpers.conversion.selection import (
     DEQUANTIZE,
@@ -122,7 +122,16 @@ def convert(
             switch(layer, choice.recipe, ChunkedFp8Head if layer in heads else Converted, **on_gpu)
     set_fast_paths(model)
     mark_whole_models(model, dtype, converted=choice.engine != "torch")
-    return model, report_on(model, choice, fusion, left, how, added)
+    report = report_on(model, choice, fusion, left, how, added)
+    if report.unfused and (share := report.fused_share) < 0.5:
+        warnings.warn(
+            f"fuse=True fused only {share:.0%} of the model's matmul weights: "
+            f"{next(iter(report.unfused.values()))}. Drop-in layers hold the rest of the "
+            f"{report.share:.0%} that is in FP8, and seldom save time or memory. Read the report.",
+            LittleFusedWarning,
+            stacklevel=2,
+        )
+    return model, report
 
 
 def report_on(

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -9,6 +10,10 @@ from torch import nn
 from helpers.conversion.roles import CONVOLUTIONS, is_linear
 from helpers.hardware.choice import Choice
 from helpers.numerics.recipes import Recipe
+
+
+class LittleFusedWarning(UserWarning):
+    """`fuse=True` left most of the model unfused."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,20 @@ class Report:
     @property
     def share(self) -> float:
         """The share of the model's matmul weights that is converted."""
-        sizes = [(layer.inputs * layer.outputs, layer.converted) for layer in self.layers]
-        total = sum(size for size, _ in sizes) + sum(size for _, size, _ in self.bare)
-        return sum(size for size, converted in sizes if converted) / max(total, 1)
+        return self.share_of(layer for layer in self.layers if layer.converted)
+
+    @property
+    def fused_share(self) -> float:
+        """The share of them that is in fused layers."""
+        inside = tuple(f"{name}.".lstrip(".") for name in self.fused)
+        return self.share_of(
+            each for each in self.layers if each.converted and each.name.startswith(inside)
+        )
+
+    def share_of(self, some: Iterable[Layer]) -> float:
+        total = sum(layer.inputs * layer.outputs for layer in self.layers)
+        total += sum(size for _, size, _ in self.bare)
+        return sum(layer.inputs * layer.outputs for layer in some) / max(total, 1)
 
     def __repr__(self) -> str:
         count = f"Converted {len(self.converted)} of {len(self.layers)} linear layers"

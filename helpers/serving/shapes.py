@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from helpers.conversion.converter import convert
+from helpers.conversion.report import LittleFusedWarning
 from helpers.data.corpus import offline
 from helpers.errors import CourseError, SettingError, at_least
 from helpers.hub import on_meta, quiet_transformers
@@ -70,7 +72,8 @@ class Shape:
             return source
         model = weightless(source)
         config, table = model.config, model.get_input_embeddings().weight
-        report = convert(model, fuse=True)[1]
+        with warnings.catch_warnings(action="ignore", category=LittleFusedWarning):
+            report = convert(model, fuse=True)[1]
         layers = [layer for layer in report.layers if "output head" not in layer.reason]
         found = Counter((layer.inputs, layer.outputs) for layer in layers)
         stacks = [w for n, w in model.named_parameters() if w.dim() == 3 and "expert" in n]

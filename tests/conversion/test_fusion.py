@@ -1,4 +1,5 @@
 import copy
+import warnings
 from functools import partial
 
 import peft
@@ -23,6 +24,7 @@ from torch import nn
 
 import helpers
 from helpers.analysis.measure import relative_error
+from helpers.conversion.report import LittleFusedWarning
 from helpers.engines.fp8_tensors import Forms, RowScales
 from helpers.errors import CourseError, SettingError
 from helpers.llama import emulated_ops, lora
@@ -328,3 +330,21 @@ def test_a_vocabulary_that_is_resized_later_is_checked_again():
     model.resize_token_embeddings(275, mean_resizing=False)
     with pytest.raises(SettingError, match="pad_to_multiple_of=16"):
         model(tokens(), labels=tokens())
+
+
+def test_a_warning_gives_the_share_and_the_reason_when_little_is_fused():
+    shape = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    experts = hf.MixtralConfig(**shape, num_key_value_heads=2, intermediate_size=64)
+    with pytest.warns(LittleFusedWarning, match="only 0% .* not for mixtral"):
+        helpers.convert(hf.MixtralForCausalLM(experts), fuse=True)
+    model = small()
+    sizes = [
+        sum(m.weight.numel() for m in part.modules() if isinstance(m, torch.nn.Linear))
+        for part in (model.model.layers[1], model)
+    ]
+    with pytest.warns(LittleFusedWarning, match=f"only {sizes[0] / sizes[1]:.0%} .* on request"):
+        helpers.convert(model, fuse=True, keep="model.layers.0")
+    with warnings.catch_warnings(action="error", category=LittleFusedWarning):
+        helpers.convert(small(vocab_size=8192), fuse=True)  # the head holds most of its weights
+        helpers.convert(hf.MixtralForCausalLM(experts))
+        helpers.forecast(hf.GPT2Config(n_layer=1))
