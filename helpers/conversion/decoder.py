@@ -42,14 +42,15 @@ class FusedLayer(Fp8Module):
                 "position_embeddings": position_embeddings,
             }
             return plain_forward(self, hidden_states, **options)
+        # This comes first, because transformers 5.0 patches attention to collect those weights.
+        config = getattr(part(self, family_of(self).attention), "config", None)
+        if options.get("output_attentions", config and config.output_attentions):
+            raise SettingError("Fused layers return no attention weights. Convert without fuse.")
         if why := user_code.patched_class(self.original) or user_code.in_layer(self):
             raise SettingError(
                 f"A layer has changed since it was fused: {why}. Convert the model again, and that "
                 "layer gets drop-in linears."
             )
-        config = part(self, family_of(self).attention).config
-        if options.get("output_attentions", config.output_attentions):
-            raise SettingError("Fused layers return no attention weights. Convert without fuse.")
         x = hidden_states.to(compute_dtype(hidden_states))
         inputs = x, position_embeddings, attention_mask, options
         with torch.cuda.device_of(x):

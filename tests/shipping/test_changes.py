@@ -162,7 +162,8 @@ def test_frequencies_that_follow_the_length_are_no_change(tmp_path):
 
 @pytest.mark.parametrize("config", [hf.Gemma3TextConfig, hf.OPTConfig, hf.PhiConfig])
 def test_other_families_are_taken_as_they_load(config, tmp_path):
-    hf.AutoModelForCausalLM.from_config(config(**SHAPE | HEADS)).save_pretrained(tmp_path / "base")
+    settings = config(**SHAPE | HEADS, pad_token_id=0)
+    hf.AutoModelForCausalLM.from_config(settings).save_pretrained(tmp_path / "base")
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.bfloat16)
     loaded = hf.AutoModelForCausalLM.from_pretrained(helpers.export(model, tmp_path / "out"))
     assert relative_error(logits(loaded), logits(model)) < 0.15
