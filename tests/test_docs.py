@@ -42,7 +42,7 @@ def test_the_readme_s_words_hold_for_the_recorded_benchmark():
         assert peaks["fp8-te", size] > 0.7 * baseline
         assert baseline - peaks["bf16-recompute", size] > (baseline - peaks["fp8-fused", size]) / 2
     saved = [1 - peaks["fp8-fused", size] / peaks["bf16-recompute", size] for size in report.SIZES]
-    assert f"saves {min(saved):.0%} to {max(saved):.0%}" in PAGES[0].read_text(encoding="utf-8")
+    assert f"FP8 saves {min(saved):.0%} to {max(saved):.0%}" in PAGES[0].read_text(encoding="utf-8")
 
 
 def test_the_cheat_sheet_s_formats_are_those_of_an_independent_library():

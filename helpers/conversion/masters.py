@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from helpers.errors import OutOfMemoryError, SettingError, explain_out_of_memory
-from helpers.hardware.machine import memory_gib
+from helpers.hardware.machine import default_device, memory_gib
 
 SIXTEEN_BITS = torch.bfloat16, torch.float16
 WAYS_OUT = (
@@ -74,7 +74,10 @@ def check_room(model: nn.Module, tensors: set[Tensor], doing: str) -> None:
         room = (memory_gib(device) or torch.inf) * 2**30 - held[device]
         if 2 * narrow > room:
             raise OutOfMemoryError(f"{device} has no room for {doing}. {WAYS_OUT}")
-        if device.type == "cuda" and 8 * narrow > room:
+        # Trainer will move a model from the CPU to the GPU.
+        trains_on = torch.device(default_device()) if device.type == "cpu" else device
+        room = (memory_gib(trains_on) or torch.inf) * 2**30 - held[device]
+        if trains_on.type == "cuda" and 8 * narrow > room:
             warnings.warn(
                 f"With their gradients and AdamW's moments, the FP32 masters take "
                 f"{8 * narrow / 2**30:,.0f} GiB, which is more than this GPU has. Unless you shard "

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -88,6 +89,17 @@ def test_masters_that_do_not_fit_are_refused_and_nothing_changes(found, monkeypa
         helpers.convert(model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert [type(m) for m in model.modules()] == kinds
+
+
+@pytest.mark.parametrize("bytes_a_weight", [15, 17])
+def test_a_model_on_the_cpu_is_held_against_the_gpu_that_will_train_it(bytes_a_weight, monkeypatch):
+    model = small().bfloat16()
+    gib = {"cpu": 64, "cuda": bytes_a_weight * model.num_parameters() / 2**30}
+    monkeypatch.setattr(masters, "default_device", lambda: "cuda")
+    monkeypatch.setattr(masters, "memory_gib", lambda device: gib[device.type])
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        helpers.convert(model)
+    assert any("more than this GPU has" in str(w.message) for w in seen) == (bytes_a_weight < 16)
 
 
 def test_masters_under_ddp_are_refused():

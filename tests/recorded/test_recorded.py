@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import helpers
@@ -114,6 +115,11 @@ def test_the_fine_tunes_show_what_the_course_says_of_them():
     assert (ours.saved < 0.005).all() and (ours.exported < 0.0025).all()
     for score in "saved", "saved_bf16":
         assert (ours.loc[theirs.index][score] < theirs[score]).all()
+    result = recorded.load("fine_tuning")
+    losses = pd.DataFrame(result["rows"]).groupby(["case", "setting"]).saved_bf16.mean()
+    falls = result["start"]["saved_bf16"] - losses
+    kept = (falls["fp8-fused"] / falls["bf16"])[["100 steps at 5e-6", "100 steps at 2e-5"]]
+    assert list(kept.round(2)) == [0.76, 0.9]
     assert (gaps.loc["bf16-no-masters"].kept < 0.15).all()
     assert (gaps.loc["fp32"].saved < 0).all() and (gaps.loc["fp32"].saved_bf16 > 0.003).all()
 
