@@ -1,6 +1,7 @@
 """What every notebook begins with, and how it checks an exercise."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -44,10 +45,14 @@ def exercise() -> Iterator[None]:
         yield
     except NotImplementedError:
         print("Not started yet. Fill in the cell above and run it. Then run this cell again.")
-    except AssertionError as error:
-        print(f"Not yet. {error}")
+    except NameError as error:
+        print(f"Not yet: {error}. Run every cell above this one, or check the name's spelling.")
     except Exception as error:
-        print(f"Not yet. Your answer led to {type(error).__name__}: {error}")
+        cause = f"Your answer led to {type(error).__name__}: "
+        reply = str(error) if isinstance(error, AssertionError) else f"{cause}{error}"
+        if re.search(r"\bNone(Type)?\b", reply):
+            reply = f"A value is None. Did you forget `return`?\n{reply}"
+        print(f"Not yet. {reply}")
     else:
         print("Correct.")
 

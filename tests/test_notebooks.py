@@ -166,6 +166,25 @@ def test_what_a_check_replies(error, reply, capsys):
     assert reply in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("check", "hint"),
+    [
+        ("float(forgot())", "forget `return`"),
+        ("forgot() > 1", "forget `return`"),
+        ("forgot().shape", "forget `return`"),
+        ("a, b = forgot()", "forget `return`"),
+        ("f'{forgot():.2f}'", "forget `return`"),
+        ("assert forgot() == 6, f'You counted {forgot()}.'", "forget `return`"),
+        ("error_at(64)", "'error_at' is not defined. Run every cell above"),
+        ("1 + '1'", "Not yet. Your answer led to TypeError"),
+    ],
+)
+def test_a_check_names_the_likely_slip(check, hint, capsys):
+    with lesson.exercise():
+        exec(check, {"forgot": lambda: None})
+    assert hint in capsys.readouterr().out
+
+
 @each_notebook
 def test_every_figure_is_described_and_no_cell_prints_a_bare_truth(path):
     for cell in cells(path, "code"):
