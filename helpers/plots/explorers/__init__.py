@@ -26,7 +26,8 @@ CASES = {"BF16": "bf16-compiled", "Fused FP8": "fp8-fused"}
 # Without the "data-lm" attribute, JupyterLab would take the arrow keys and Enter for itself.
 OUTPUT = """<div class="explorer-{name}" data-lm-suppress-shortcuts="true">
 <img alt="{alt}" style="max-width: 100%" src="data:image/png;base64,{png}">
-<p><em>This picture stands in for an interactive figure. To get that, run this cell.</em></p>
+<p><em>This picture stands in for an interactive figure.
+To get that, run the notebook from its first cell down to this one.</em></p>
 </div>
 <script>
 for (const host of document.querySelectorAll(".explorer-{name}")) {{
@@ -39,6 +40,15 @@ root.innerHTML = {html};
 
 def bits() -> None:
     """Type a number or click its bits, and see what each format stores."""
+    display(bits_output(), raw=True)
+
+
+def memory() -> None:
+    """Slide a GPT's shape and batch, and see its estimated memory during a step, part by part."""
+    display(memory_output(), raw=True)
+
+
+def bits_output() -> dict[str, str]:
     value, sketch = 0.3, Sketch(6.4, 2.1, "The bits of 0.3 in four formats")
     for x, text in (1.0, "sign"), (2.3, "exponent"), (4.2, "mantissa"), (5.8, "stored value"):
         sketch.text((x, 0.2), text)
@@ -55,11 +65,10 @@ def bits() -> None:
         for fmt in FORMATS.values()
     ]
     alt = "The bits of 0.3 in four formats. Fewer mantissa bits store it less exactly."
-    show("bits", alt, {"value": value, "formats": formats, "colors": FIELDS})
+    return output("bits", alt, {"value": value, "formats": formats, "colors": FIELDS})
 
 
-def memory() -> None:
-    """Slide a GPT's shape and batch, and see its estimated peak memory, part by part."""
+def memory_output() -> dict[str, str]:
     size = SIZES["wide"]
     parts = [parts_mib(size, case) for case in CASES.values()]
     colors = dict(zip(parts[0], [*NEUTRALS, "#444444"], strict=True))
@@ -79,11 +88,11 @@ def memory() -> None:
         "colors": colors,
     }
     alt = "Estimated peak memory by part. The fused FP8 block saves mostly on activations."
-    show("memory", alt, data)
+    return output("memory", alt, data)
 
 
-def show(name: str, alt: str, data: Mapping[str, object]) -> None:
-    """Display an explorer. The current figure becomes its picture, and `alt` describes that."""
+def output(name: str, alt: str, data: Mapping[str, object]) -> dict[str, str]:
+    """An explorer as a cell's output. The current figure is its picture, which `alt` describes."""
     plt.savefig(picture := io.BytesIO(), format="png", dpi=100, bbox_inches="tight")
     plt.close()
     style, body, script = (
@@ -98,4 +107,4 @@ def show(name: str, alt: str, data: Mapping[str, object]) -> None:
         html=json.dumps(f"<style>{style}</style>{body}"),
         script=script,
     )
-    display({"text/html": html, "text/plain": alt}, raw=True)
+    return {"text/html": html, "text/plain": alt}

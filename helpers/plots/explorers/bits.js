@@ -1,8 +1,40 @@
-// Given: `root`, which holds bits.html, and `data`. The arithmetic is that of numerics/formats.py.
-const input = root.querySelector("#number"), sum = root.querySelector("#sum");
+// Given: `root`, which holds bits.html, and `data`. It rounds as numerics/formats.py does, but keeps
+// an infinity where it can. A typed number stays a fraction of BigInts: a float would round it first.
+const [input, formats, sum, problem] = ["number", "formats", "sum", "problem"].map((id) => root.getElementById(id));
 const signBit = (f) => 2 ** (f.exponent_bits + f.mantissa_bits);
-const isNegative = (x) => x < 0 || Object.is(x, -0);
-const text = (x) => (Object.is(x, -0) ? "-0" : String(Number(x.toPrecision(9))));
+
+// The size is top / bottom, or else `special`, which is Infinity or NaN. Other text gives undefined.
+function parse(typed) {
+  const [, sign, rest] = typed.trim().toLowerCase().replaceAll("−", "-").match(/^([+-]?)(.*)$/s);
+  const negative = sign === "-";
+  if (/^(nan|inf|infinity|∞)$/.test(rest)) return { negative, special: rest === "nan" ? NaN : Infinity };
+  const match = rest.match(/^(?=\.?\d)(\d*)(?:\.(\d*))?(?:e([+-]?\d+))?$/);
+  if (!match) return undefined;
+  const [, whole, decimals = "", exponent = 0] = match, digits = whole + decimals;
+  // A number above 1e99 or below 1e-99 is out of every range, so it need not be larger or smaller.
+  const power = Math.max(-99 - digits.length, Math.min(exponent - decimals.length, 99));
+  const ten = (n) => 10n ** BigInt(Math.max(n, 0));
+  return { negative, top: BigInt(digits) * ten(power), bottom: ten(-power) };
+}
+
+function advice(typed) {
+  if (typed.includes(",")) return "A comma can mark decimals or thousands. Type 0.3 for 0,3 and 65504 for 65,504.";
+  if (/^\W*0[xbo]/i.test(typed)) return "0x, 0b and 0o can start a number or a bit pattern. Type the number in decimal.";
+  return `${typed.trim() ? "That is not a number yet. " : ""}Type one such as 0.3, -448, 1e-5, inf or nan.`;
+}
+
+// A stored value in decimal. Digits beyond the first `most` become "…", so none is ever rounded.
+function text(x, most = Infinity) {
+  if (!Number.isFinite(x)) return String(x);
+  if (x === 0) return Object.is(x, -0) ? "-0" : "0";
+  // Every stored value is a whole multiple of 2 ** -149, which is 5 ** 149 / 10 ** 149.
+  const all = String(BigInt(Math.abs(x) * 2 ** 149) * 5n ** 149n), power = all.length - 150;
+  const digits = all.replace(/0+$/, ""), plain = -5 < power && power < 12;
+  const kept = "0".repeat(plain ? Math.max(-power, 0) : 0) + digits.slice(0, most);
+  const point = plain ? Math.max(power, 0) + 1 : 1;
+  const number = `${kept.slice(0, point).padEnd(point, "0")}.${kept.slice(point)}`.replace(/\.$/, "");
+  return `${x < 0 ? "-" : ""}${number}${digits.length > most ? "…" : ""}${plain ? "" : `e${power}`}`;
+}
 
 function fields(f, code) {
   const steps = 2 ** f.mantissa_bits, rest = code % signBit(f);
@@ -16,23 +48,25 @@ function decode(f, code) {
   return negative ? -size : size;
 }
 
-// The code of the nearest finite value, with ties to even. NaN becomes all ones, if there is one.
-function encode(f, x) {
-  if (Number.isNaN(x)) return f.specials === "none" ? 0 : signBit(f) - 1;
-  const size = Math.min(Math.abs(x), f.max);
-  let power = 1 - f.bias;
-  while (2 ** (power + 1) <= size) power++;
-  const exact = size / 2 ** (power - f.mantissa_bits);
-  const steps = exact % 1 === 0.5 ? 2 * Math.round(exact / 2) : Math.round(exact);
-  return (isNegative(x) ? signBit(f) : 0) + (power + f.bias - 1) * 2 ** f.mantissa_bits + steps;
-}
-
-function remark(f, x, stored) {
-  if (Number.isNaN(x)) return f.specials === "none" ? "this format has no NaN" : "not a number";
-  if (stored === x) return "exact";
-  if (Math.abs(x) > f.max) return "overflow: clipped";
-  if (stored === 0) return "underflow: lost";
-  return `${Number((100 * Math.abs((stored - x) / x)).toPrecision(2))}% error`;
+// The code of the nearest value, with ties to even, and a remark on what happened to the number.
+function encode(f, { negative, special, top, bottom }) {
+  const sign = negative ? signBit(f) : 0, steps = 2 ** f.mantissa_bits;
+  const infinity = signBit(f) - steps, ones = signBit(f) - 1;
+  const largest = { ieee: infinity - 1, nan: ones - 1, none: ones }[f.specials];
+  if (Number.isNaN(special)) return f.specials === "none" ? [null, "this format has no NaN"] : [sign + ones, "not a number"];
+  if (special) return f.specials === "ieee" ? [sign + infinity, "exact"] : [sign + largest, "no infinity: clipped"];
+  if (top > BigInt(f.max) * bottom) return [sign + largest, "overflow: clipped"];
+  // Count in the format's smallest steps. Each higher exponent doubles the step.
+  let exponent = 0;
+  top <<= BigInt(f.bias - 1 + f.mantissa_bits);
+  for (; top >= BigInt(2 * steps) * bottom; exponent++) bottom *= 2n;
+  let count = top / bottom;
+  if (2n * (top % bottom) + (count % 2n) > bottom) count++;
+  const code = sign + exponent * steps + Number(count), error = count * bottom - top;
+  if (!error) return [code, "exact"];
+  if (!count) return [code, "underflow: lost"];
+  const percent = Math.abs(Number((error * 10n ** 18n) / top)) / 1e16;
+  return [code, `${percent < 1e-6 ? "under 0.000001" : Number(percent.toPrecision(2))}% error`];
 }
 
 // How the three fields make the value.
@@ -48,23 +82,27 @@ function explain({ f, code }) {
   return `In ${name}: ${fraction} × ${power} = <b>${text(value)}</b>. ${why}`;
 }
 
-// Round `x` to every format. The row that was clicked, if any, keeps its own bits.
-function update(x, clicked) {
+// Round the typed number to every format. The row that was clicked, if any, keeps its own bits.
+function update(clicked) {
+  const number = parse(input.value);
+  problem.textContent = number ? "" : advice(input.value);
+  input.ariaInvalid = !number;
+  if (!number) return;
   for (const row of rows) {
-    if (row !== clicked) row.code = encode(row.f, x);
-    const stored = decode(row.f, row.code);
-    row.value.textContent = `${text(stored)} (${remark(row.f, x, stored)})`;
-    const digits = row.code.toString(2).padStart(row.buttons.length, "0");
+    const [code, remark] = encode(row.f, number);
+    if (row !== clicked) row.code = code;
+    row.value.textContent = `${code === null ? "nothing" : text(decode(row.f, row.code), 12)} (${remark})`;
+    const digits = row.code?.toString(2).padStart(row.buttons.length, "0");
     row.buttons.forEach((button, i) => {
-      button.textContent = digits[i];
-      button.ariaPressed = digits[i] === "1";
+      button.textContent = digits?.[i] ?? "–";
+      button.ariaPressed = digits?.[i] === "1";
     });
   }
   sum.innerHTML = explain(clicked ?? rows.find((row) => row.f.name === "e4m3"));
 }
 
 const rows = data.formats.map((f) => {
-  const box = root.querySelector("#formats").appendChild(document.createElement("div"));
+  const box = formats.appendChild(document.createElement("div"));
   const name = f.name.toUpperCase(), count = 1 + f.exponent_bits + f.mantissa_bits;
   Object.assign(box, { id: f.name, className: "format", role: "toolbar", ariaLabel: name });
   box.style.borderColor = f.color;
@@ -77,9 +115,8 @@ const rows = data.formats.map((f) => {
     button.tabIndex = i ? -1 : 0;
     button.onclick = () => {
       row.code = (row.code ^ (1 << (count - 1 - i))) >>> 0;
-      const x = decode(f, row.code);
-      input.value = Object.is(x, -0) ? "-0" : x;
-      update(x, row);
+      input.value = text(decode(f, row.code));
+      update(row);
     };
     button.onfocus = () => row.buttons.forEach((other) => (other.tabIndex = other === button ? 0 : -1));
     button.onkeydown = (event) => {
@@ -93,10 +130,6 @@ const rows = data.formats.map((f) => {
 });
 
 for (const key of root.querySelectorAll(".field")) key.style.background = data.colors[key.textContent];
-input.oninput = () => {
-  const typed = input.value.trim().replace("−", "-").replace(/inf(inity)?$/i, "Infinity");
-  if (/^nan$/i.test(typed) || (typed && !Number.isNaN(Number(typed)))) update(Number(typed));
-  else sum.textContent = "Type a number such as 0.3, -448 or 1e-5. The bits still show the last one.";
-};
+input.oninput = () => update();
 input.value = data.value;
-input.oninput();
+update();

@@ -6,49 +6,60 @@ const STOPS = {
   batch: [1, 2, 4, 8, 16, 32, 64, 128, 256],
   vocabulary: [256, 8192, 32000, 50257, 128256, 151936],
 };
+// The peak is at one of these. Each gives the number of layers that backward has still to finish.
+const MOMENTS = {
+  "Backward starts": () => shape.layers,
+  "Backward has one layer left": () => 1,
+  "Backward ends": () => 0,
+};
 const shape = { ...data.shape };
 const total = (parts) => Object.values(parts).reduce((a, b) => a + b);
 const number = (x, digits = 0) =>
   x.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
 const gib = (bytes) => number(bytes / 2 ** 30, 2);
 
-// The bytes of each part at the peak of a step.
-function peak({ width, layers, context, batch, vocabulary }, keeps) {
+// The bytes of each part, with `left` layers to go.
+function parts({ width, layers, context, batch, vocabulary }, keeps, left) {
   const layer = 12 * width ** 2, tokens = batch * context, stream = tokens * width;
   const weights = layers * layer + (vocabulary + context) * width;
-  const withLayersLeft = (left) => ({
+  return {
     "master weights": 4 * weights,
     "optimizer state": keeps.moments * weights,
     "weight copies": keeps.copies * layer * left,
     gradients: 4 * (weights - layer * left),
     "saved activations": keeps.saved * stream * left,
     scratch: Math.max(keeps.scratch * stream, 10 * tokens * vocabulary) + data.workspaces,
-  });
-  return [layers, 1, 0].map(withLayersLeft).reduce((a, b) => (total(b) > total(a) ? b : a));
+  };
 }
 
 function update() {
   const names = Object.keys(data.cases), colors = Object.entries(data.colors);
-  const peaks = names.map((name) => peak(shape, data.cases[name])), totals = peaks.map(total);
-  const segment = (bytes, color) =>
-    `<div style="width: ${(100 * bytes) / Math.max(...totals)}%; background: ${color}"></div>`;
-  root.querySelector("#bars").innerHTML = peaks
-    .map((parts, i) => {
-      const segments = colors.map(([part, color]) => segment(parts[part], color)).join("");
-      return `${names[i]}: <b>${gib(totals[i])}</b> GiB<div class="bar">${segments}</div>`;
-    })
-    .join("");
+  const moments = Object.values(MOMENTS).map((left) => names.map((name) => parts(shape, data.cases[name], left())));
+  const peaks = names.map((_, i) => Math.max(...moments.map((cases) => total(cases[i]))));
+  const bar = (bytes, i) => {
+    const width = (part) => (100 * bytes[part]) / Math.max(...peaks);
+    const segments = colors.map(([part, color]) => `<span style="width: ${width(part)}%; background: ${color}"></span>`);
+    const size = gib(total(bytes)), label = total(bytes) === peaks[i] ? `<b>peak ${size}</b>` : size;
+    return `<span class="case">${names[i]}<span class="bar">${segments.join("")}</span><span>${label}</span></span>`;
+  };
+  root.querySelectorAll(".bars").forEach((box, m) => (box.innerHTML = moments[m].map(bar).join("")));
+  const picked = root.querySelector(":checked").value;
   const lines = colors.map(([part, color]) => {
-    const cells = peaks.map((parts) => `<td>${gib(parts[part])}</td>`).join("");
+    const cells = moments[picked].map((bytes) => `<td>${gib(bytes[part])}</td>`).join("");
     return `<tr><th><i style="background: ${color}"></i>${part}</th>${cells}</tr>`;
   });
   const heads = names.map((name) => `<th>${name}</th>`).join("");
-  root.querySelector("table").innerHTML = `<thead><th>GiB</th>${heads}</thead><tbody>${lines.join("")}`;
-  const saving = 100 * (1 - totals[1] / totals[0]);
+  root.querySelector("table").innerHTML =
+    `<caption>${Object.keys(MOMENTS)[picked]}</caption><thead><th>GiB</th>${heads}</thead><tbody>${lines.join("")}`;
+  const saving = 100 * (1 - peaks[1] / peaks[0]);
   root.querySelector("#saving").innerHTML =
-    `With ${number(shape.batch * shape.context)} tokens a step, the fused FP8 block needs ` +
-    `<strong>${number(Math.abs(saving), 1)}% ${saving < 0 ? "more" : "less"}</strong> memory than BF16.`;
+    `With ${number(shape.batch * shape.context)} tokens a step, the fused FP8 block's peak is ` +
+    `<strong>${number(Math.abs(saving), 1)}% ${saving < 0 ? "higher" : "lower"}</strong> than BF16's peak.`;
 }
+
+const choice = (name, m) =>
+  `<label><input type="radio" name="moment" value="${m}" ${m ? "" : "checked"}> ${name}<span class="bars"></span></label>`;
+Object.assign(root.querySelector("#moments"), { innerHTML: Object.keys(MOMENTS).map(choice).join(""), oninput: update });
 
 for (const [name, stops] of Object.entries(STOPS)) {
   const slider = root.getElementById(name);
