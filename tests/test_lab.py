@@ -24,7 +24,8 @@ def is_listening(port):
 
 
 @pytest.fixture(scope="module")
-def get(tmp_path_factory):
+def server(tmp_path_factory):
+    """Its port and its token."""
     recipe = re.search(r"^lab:.*\n\t\$\(RUN\) (.*)", (ROOT / "Makefile").read_text("utf-8"), re.M)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -35,31 +36,52 @@ def get(tmp_path_factory):
         "JUPYTER_DATA_DIR": home,
         "JUPYTER_TOKEN": os.urandom(9).hex(),
     }
-
-    def get(path):
-        connection = HTTPConnection("127.0.0.1", port)
-        connection.request("GET", path, headers={"Authorization": f"token {own['JUPYTER_TOKEN']}"})
-        return connection.getresponse()
-
     command = [sys.executable, "-m", *recipe[1].split(), *options.split()]
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | own, stderr=subprocess.PIPE) as lab:
         try:
             assert any(b"is running at" in line for line in lab.stderr)
             while lab.poll() is None and not is_listening(port):  # it says so a moment too early
                 time.sleep(0.05)
-            yield get
+            yield port, own["JUPYTER_TOKEN"]
         finally:
             lab.terminate()
             lab.communicate()
 
 
-def links(path):
+@pytest.fixture
+def get(server):
+    def get(path):
+        connection = HTTPConnection("127.0.0.1", server[0])
+        connection.request("GET", path, headers={"Authorization": f"token {server[1]}"})
+        return connection.getresponse()
+
+    return get
+
+
+def prose(path):
     text = path.read_text("utf-8")
     if path.suffix == ".ipynb":
         cells = nbformat.reads(text, 4).cells
         text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.S)
-    return set(re.findall(r"\]\((?!https?:)([^)#]+)", prose))
+    return re.sub(r"```.*?```", "", text, flags=re.S)
+
+
+def links(path):
+    """Each is a file and a section. Either may be empty."""
+    text = re.sub(r"`[^`\n]*`", "", prose(path))
+    return set(re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_linked_heading_has_an_anchor_that_is_spelled_as_on_github(page):
+    anchors = dict(re.findall(r'<a id="(.*)"></a>\n\n#+ (.*)', prose(page)))
+    for anchor, heading in anchors.items():
+        assert anchor == re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+    for file, section in links(page):
+        target = page.parent / (file or page.name)
+        if section and target.suffix == ".md":
+            anchor = f'<a id="{section}"></a>\n\n#'
+            assert anchor in prose(target), f'{target.name} needs <a id="{section}"></a>'
 
 
 def test_lab_opens_the_first_notebook(get):
@@ -77,7 +99,8 @@ def test_every_link_resolves_under_the_root_of_lab(get):
     targets = {
         posixpath.normpath(f"{page.parent.relative_to(ROOT).as_posix()}/{link}"): page.name
         for page in PAGES
-        for link in links(page)
+        for link, _ in links(page)
+        if link
     }
     assert "docs/setup.md" in targets
     for target, page in targets.items():
