@@ -1,9 +1,11 @@
 """Sphinx settings for `make html`, which takes the project's root as its source folder."""
 
+import re
 import sys
 from pathlib import Path
 
 from sphinx.application import Sphinx
+from sphinx.search.en import SearchEnglish
 
 sys.path.insert(0, str(Path(__file__).parent / "extensions"))
 
@@ -23,7 +25,7 @@ html_show_copyright = False
 html_copy_source = False
 html_static_path = ["static"]
 html_css_files = ["site.css"]
-html_js_files = [("enlarge.js", {"defer": "defer"})]
+html_js_files = [(name, {"defer": "defer"}) for name in ("enlarge.js", "scroll.js", "search.js")]
 
 # A pattern adds the pages that are not named before it.
 SIDEBAR = {
@@ -40,5 +42,19 @@ def add_sidebar(app: Sphinx, name: str, source: list[str]) -> None:
             source[0] += "\n\n" + "\n".join(lines)
 
 
+def drop_anchors(app: Sphinx, name: str, source: list[str]) -> None:
+    """They are for JupyterLab. Here a heading has that id already."""
+    source[0] = re.sub(r'<a id="[\w-]+"></a>', "", source[0])
+
+
+class EnglishAndNumbers(SearchEnglish):
+    """Sphinx leaves numbers out of its index, and out of a query: search.js sees to that."""
+
+    def word_filter(self, word: str) -> bool:
+        return word.isdigit() or super().word_filter(word)
+
+
 def setup(app: Sphinx) -> None:
+    app.add_search_language(EnglishAndNumbers)
+    app.connect("source-read", drop_anchors)
     app.connect("source-read", add_sidebar)

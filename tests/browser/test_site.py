@@ -9,11 +9,12 @@ from urllib.request import url2pathname
 
 import nbformat
 import pytest
+from playwright.sync_api import expect
 
 ROOT = Path(__file__).parents[2]
 SITE = Path(os.environ.get("FP8_COURSE_SITE", ROOT / "build/html"))
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-PAGES = [*NOTEBOOKS, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*NOTEBOOKS, *sorted(ROOT.glob("docs/*.md")), ROOT / "CHANGELOG.md"]
 each_width = pytest.mark.parametrize("width", [390, 1280])
 
 
@@ -56,6 +57,8 @@ def test_a_page_fits_and_is_whole(visit, path, width):
         return table.getBoundingClientRect().right > innerWidth + 1;
     }).map(table => table.innerText)"""
     assert not page.locator("article table").evaluate_all(cut_off)
+    ids = re.findall(r'\bid="([^"]+)"', page.inner_html("article"))
+    assert len(ids) == len(set(ids))
     for alt in page.locator("article img").evaluate_all("images => images.map(image => image.alt)"):
         assert len(alt.split()) > 3, "describe the figure"
     for link in hrefs(page, "article a[href]:not([href^=http])"):
@@ -71,6 +74,7 @@ def test_a_chapter(visit, path):
     (download,) = hrefs(page, "a[download]:has-text('Download this notebook')")
     assert file_at(download).read_bytes() == path.read_bytes()
     assert "COURSE_SOURCE = " not in page.text_content("article")
+    assert "Not started yet" not in page.text_content("article")
     assert not re.search(r"^(Previous|Next): ", page.inner_text("article"), re.M)
     assert hrefs(page, ".prev-page") == [address([ROOT / "README.md", *PAGES][place])]
     assert place == len(NOTEBOOKS) - 1 or hrefs(page, ".next-page") == [address(PAGES[place + 1])]
@@ -109,6 +113,45 @@ def test_formulas_are_drawn_as_mathematics(visit):
     assert formulas.locator("msup").count()
 
 
+@pytest.mark.parametrize(("chapter", "left", "right"), [(2, "ln", "256"), (7, "bytes read", "+")])
+def test_a_formula_keeps_its_spaces(visit, chapter, left, right):
+    formula = visit(NOTEBOOKS[chapter]).locator("math", has_text=left + right)
+    ink = """part => {
+        const range = new Range();
+        range.selectNodeContents(part);
+        return range.getBoundingClientRect().toJSON();
+    }"""
+    first, second = (formula.get_by_text(text).evaluate(ink) for text in (left, right))
+    assert 2 < second["left"] - first["right"] < 6
+
+
+@pytest.mark.parametrize("path", [ROOT / "docs/results.md", NOTEBOOKS[7]], ids=["docs", "notebook"])
+def test_a_table_says_so_when_it_hides_columns(visit, path):
+    page, hidden = visit(path), []
+    is_cut = "box => box.scrollWidth > box.clientWidth + 1"
+    for width in 1280, 390:
+        page.set_viewport_size({"width": width, "height": 844})
+        hidden.append(0)
+        for box in page.locator("article :is(.table-wrapper, .text_html:has(.dataframe))").all():
+            hint = box.locator("xpath=preceding-sibling::*[1][contains(., 'Scroll sideways')]")
+            expect(hint).to_be_visible(visible=(cut := box.evaluate(is_cut)))
+            hidden[-1] += cut
+    assert hidden[0] < hidden[1]
+
+
+@pytest.mark.parametrize(
+    ("query", "found"), [("448", True), ("E4M3 448", True), ("scale", True), ("scale 98761", False)]
+)
+def test_search_finds_numbers_too(new_page, query, found):
+    page = new_page()
+    # Sphinx fetches each result's excerpt, which a browser refuses for a page on disk.
+    page.add_init_script("window.fetch = async () => new Response('')")
+    page.goto(f"{(SITE / 'search.html').as_uri()}?q={query}")
+    expect(page.locator(".search-summary")).to_contain_text("found" if found else "did not match")
+    results = {file_at(link).stem for link in hrefs(page, ".search a")}
+    assert (NOTEBOOKS[2].stem in results) == found
+
+
 @each_width
 def test_the_name_of_a_source_file_leads_to_its_code(visit, width):
     page = visit(ROOT / "docs/helpers.md", width)
@@ -125,8 +168,12 @@ def test_the_explorers_work_in_their_chapters(visit, width, theme):
     page = visit(NOTEBOOKS[2], width, color_scheme=theme)
     page.locator("#e4m3 button").first.click()
     assert page.input_value("#number") == "-0.3125"
+    page.fill("#number", "1e-999")
+    assert page.inner_text("#fp32 span") == "0 (underflow: lost)"
     color = "element => getComputedStyle(element).color"
     assert page.locator("#number").evaluate(color) == page.locator("article").evaluate(color)
     page = visit(NOTEBOOKS[7], width, color_scheme=theme)
     page.locator("input#batch").press("Home")
     assert "1,024 tokens" in page.inner_text("#saving")
+    page.get_by_text("Backward ends").click()
+    assert page.inner_text(".explorer-memory caption") == "Backward ends"
