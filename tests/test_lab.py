@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")])]
+PAGES += [ROOT / "CHANGELOG.md"]
 
 
 def is_listening(port):
