@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.experiments.fine_tuning import SETTINGS
+from benchmarks.experiments.llama_convergence import from_scratch_gaps
 from benchmarks.experiments.single_pass import gaps
 from benchmarks.experiments.te_split import COMPARED
 from helpers import recorded
@@ -20,7 +21,7 @@ from helpers.analysis.validation import half_interval
 from helpers.benchmark.cases import BASELINE, CASES, GPT_SIZES, LLAMA_CASES, LLAMA_SIZES, WRONG
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
-from helpers.recorded.gaps import fine_tuning_gaps, from_scratch_gaps
+from helpers.recorded.gaps import fine_tuning_gaps
 
 PAGES = ("README.md", "docs/results.md")
 BLOCK = re.compile(r"(<!-- recorded: (\w+) -->\n).*?(<!-- end -->)", re.S)

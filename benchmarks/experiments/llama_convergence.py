@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from helpers.benchmark.cases import LlamaSize
 from helpers.benchmark.llama import random_llama
 from helpers.conversion.converter import convert
 from helpers.errors import one_of
+from helpers.recorded import Result
 from helpers.training.optimizers import learning_rate
 
 SIZE = LlamaSize("small Llama", 512, 1536, 6, 8, 4, 24, 512, vocabulary=8192, tied=True)
@@ -62,3 +64,9 @@ def measure(cases: Iterable[str] = CASES) -> dict[str, Any]:
     with ProcessPoolExecutor(6, multiprocessing.get_context("spawn")) as pool:
         rows = list(pool.map(partial(train_one, ids), *zip(*runs, strict=True)))
     return {"size": asdict(SIZE), "steps": STEPS, "sequences": len(ids), "rows": rows}
+
+
+def from_scratch_gaps(result: Result) -> pd.DataFrame:
+    """A row for each seed, and a column for each case in FP8."""
+    losses = pd.DataFrame(result["rows"]).pivot(index="seed", columns="case", values="loss")
+    return losses.div(losses.pop("bf16"), axis="index") - 1

@@ -22,10 +22,11 @@ from helpers.assessment.model_copy import (
     default_loss,
 )
 from helpers.assessment.step_cost import Workload, trace
-from helpers.assessment.verdict import IDLE, REQUESTED, Verdict
+from helpers.assessment.verdict import IDLE, Verdict
 from helpers.conversion.converter import convert, device_of
 from helpers.conversion.report import Report
 from helpers.conversion.roles import is_linear
+from helpers.conversion.selection import REQUESTED
 from helpers.errors import (
     DivergedError,
     SettingError,

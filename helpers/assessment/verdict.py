@@ -10,11 +10,11 @@ from helpers.analysis.validation import half_interval
 from helpers.assessment.options import FUSED, LINEARS, TORCHAO, way_of
 from helpers.assessment.step_cost import Cost
 from helpers.conversion.report import Report
+from helpers.conversion.selection import REQUESTED
 
 WORTHWHILE = 1.1  # a smaller speed-up does not pay for the risk and the upkeep
 LAGGING = 0.2  # a run that misses this share of FP32's progress is no fair witness
 IDLE = "its forward never ran"
-REQUESTED = "kept on request"  # as `convert` reports it
 ON_PURPOSE = ("output head", REQUESTED, "LoRA adapter", "a router")
 HOW = {LINEARS: "convert", FUSED: "convert with fuse=True", TORCHAO: "torchao with torch.compile"}
 

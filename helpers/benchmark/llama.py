@@ -19,6 +19,7 @@ from helpers.conversion.decoder import chunk_loss
 from helpers.errors import UnavailableError
 from helpers.hardware.choice import choose
 from helpers.hub import enable_checkpointing, quiet_transformers
+from helpers.model.priming import PASSES
 from helpers.numerics.recipes import Recipe
 from helpers.training.lean import lean_optimizer
 
@@ -180,7 +181,7 @@ class LlamaStep:
 
     def prime(self, tokens: Tensor, labels: Tensor) -> None:
         """As `GPT.prime_scales`. Only TE has delayed scales here."""
-        for _ in range(0 if self.context is nullcontext else 4):
+        for _ in range(0 if self.context is nullcontext else PASSES):
             self.loss(tokens, labels).backward()
             self.model.zero_grad()
 

@@ -86,6 +86,11 @@ def is_sharded(module: nn.Module) -> bool:
     return type(module).__name__.startswith("FSDP")
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether this is a whole model from transformers, and not a part or a wrapper of one."""
+    return hasattr(type(module), "base_model_prefix")
+
+
 def is_adapted(module: nn.Module) -> bool:
     """Whether this is one of peft's layers: an adapter, or its trained copy of a whole module."""
     return hasattr(type(module), "adapter_layer_names")

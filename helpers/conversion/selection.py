@@ -23,6 +23,7 @@ from helpers.engines.plain import Block, Linear
 from helpers.errors import SettingError
 from helpers.numerics.recipes import Recipe
 
+REQUESTED = "kept on request"
 SHARDED = "its weight is sharded; convert before fully_shard"
 DEQUANTIZE = (
     "load it in transformers 5.23 or newer, with "
@@ -56,7 +57,7 @@ def reasons_to_leave(
 ) -> dict[str, str]:
     reasons: dict[str, list[str]] = {name: [] for name in layers}
     for name in matching(model, layers, keep):
-        reasons[name].append("kept on request")
+        reasons[name].append(REQUESTED)
     for name in heads(model, layers) if keep_head else ():
         reasons[name].append("output head")
     for name, layer in layers.items():

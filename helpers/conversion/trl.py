@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from helpers.conversion.masters import set_dtype
-from helpers.conversion.mixins import Fp8Module, Mixin, mix_in, own_class
+from helpers.conversion.mixins import Fp8Module, Mixin, is_pretrained, mix_in, own_class
+from helpers.conversion.user_code import written_in
 from helpers.errors import SettingError
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ OWN_HEAD = "TRL's trainer computes the loss with its own head, outside FP8"
 def has_trl_head(model: nn.Module) -> bool:
     """TRL replaces the model's `forward`, and Accelerate may then wrap that."""
     forwards = (vars(model).get(name) for name in ("forward", "_original_forward"))
-    return any(getattr(f, "__globals__", {}).get("__name__", "")[:4] == "trl." for f in forwards)
+    return any(written_in(forward).startswith("trl.") for forward in forwards)
 
 
 def trl_heads(model: PreTrainedModel) -> list[nn.Module]:
@@ -69,7 +70,7 @@ def match_reference(trainer: Trainer, caller: PreTrainedModel) -> None:
 
 def language_model(model: nn.Module) -> PreTrainedModel:
     """The outermost model from transformers, inside any wrappers."""
-    return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
+    return next(filter(is_pretrained, model.modules()), None)
 
 
 def is_plain(trainer: Trainer) -> bool:

@@ -34,6 +34,11 @@ LORA_PARTS, DROPOUTS = ("lora_A", "lora_B", "lora_dropout"), {nn.Dropout, nn.Ide
 SILU = ("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")
 
 
+def written_in(function: object) -> str:
+    """The module that its code was written in, if any. `functools.wraps` does not copy that."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 @functools.cache
 def is_original(function: Any, home: str, name: str) -> bool:
     """Whether this is the function that the module `home` defines, under transformers' wrappers.
@@ -43,7 +48,7 @@ def is_original(function: Any, home: str, name: str) -> bool:
     if isinstance(function, nn.Module):  # the `kernels` package puts some functions into modules
         inner = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
         return type(function).__name__ == "Func" and is_original(inner, home, name)
-    made_in = getattr(function, "__globals__", {}).get("__name__", "")
+    made_in = written_in(function)
     if inner := getattr(function, "__wrapped__", None):
         return made_in.startswith(("transformers.", "kernels.")) and is_original(inner, home, name)
     return made_in == home and function.__code__.co_qualname == name

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.conversion.masters import SIXTEEN_BITS, is_narrow
-from helpers.conversion.mixins import Mixin, is_sharded, mix_in
+from helpers.conversion.mixins import Mixin, is_pretrained, is_sharded, mix_in
 from helpers.conversion.trl import calling_trainer, match_reference
 
 
@@ -52,7 +52,7 @@ def mark_whole_models(model: nn.Module, dtype: torch.dtype | None, converted: bo
     root = model._modules.get("_orig_mod", model)  # `torch.compile` wraps it
     after_trl = any("trl" in (vars(m).get("model_tags") or ()) for m in model.modules())
     for module in model.modules():
-        pretrained = hasattr(type(module), "base_model_prefix")
+        pretrained = is_pretrained(module)
         if (pretrained and converted) or (dtype and (pretrained or module is root)):
             if not (isinstance(module, Mixin) or is_sharded(module)):
                 mix_in(module, WholeModel)

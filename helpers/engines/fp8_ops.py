@@ -63,14 +63,14 @@ def empty_transpose(like: Tensor, slot: Slot, height: int, width: int) -> Fp8:
 
 def launch_cast(
     slot: Slot,
-    x: Tensor | None,
+    x: Tensor,
     rows: Tensor | None,
     columns: Tensor | None,
     affine: tuple[Tensor, Tensor | None] | None = None,
     gelu_input: Fp8 | None = None,
     gelu_columns: Fp8 | None = None,
 ) -> None:
-    height, width = gelu_input.data.shape if gelu_input else x.shape  # type: ignore[union-attr]
+    height, width = x.shape
     tiles = triton.cdiv(height, TILE["ROWS"]) * triton.cdiv(width, TILE["COLUMNS"])
     kernels.cast_tile[(tiles,)](
         *(x, *(affine or [None] * 2), *(gelu_input or [None] * 2)),

@@ -17,9 +17,3 @@ def fine_tuning_gaps(result: Result) -> pd.DataFrame:
     plain.index, start = losses.index, result["start"]["saved"]
     kept = (start - losses["saved"]) / (start - plain["saved"])
     return (losses / plain - 1).assign(loss=losses["saved"], kept=kept)
-
-
-def from_scratch_gaps(result: Result) -> pd.DataFrame:
-    """A row for each seed, and a column for each case in FP8."""
-    losses = pd.DataFrame(result["rows"]).pivot(index="seed", columns="case", values="loss")
-    return losses.div(losses.pop("bf16"), axis="index") - 1

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.conversion import user_code
-from helpers.conversion.mixins import forward_name, own_class
+from helpers.conversion.mixins import forward_name, is_pretrained, own_class
 from helpers.errors import SettingError
 from helpers.shipping.unwrapping import plain_modules, unwrapped
 
@@ -42,9 +42,9 @@ def refuse(what: str) -> SettingError:
 
 
 def home(function: object) -> str:
-    """The module that its code was written in, which `functools.wraps` does not copy."""
+    """The module that any callable comes from."""
     function = getattr(function, "func", function)  # a partial
-    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return user_code.written_in(function) or type(function).__module__
 
 
 def is_forward_of(module: nn.Module, function: object) -> bool:
@@ -76,7 +76,7 @@ def check_code(model: nn.Module) -> None:
         if unwrapped(module) is module and not all(is_forward_of(module, f) for f in forwards):
             raise refuse(f"{name} has a patched forward")
         source = sys.modules.get(kind.__module__)
-        if source and hasattr(type(module), "base_model_prefix"):
+        if source and is_pretrained(module):
             if why := user_code.patched_function(source, *vars(source).keys() & user_code.ROTATION):
                 raise refuse(why)
             variant = module.config._attn_implementation

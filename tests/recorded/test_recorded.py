@@ -7,12 +7,13 @@ import pytest
 import helpers
 from benchmarks import record, report
 from benchmarks.experiments import convergence, fine_tuning, single_pass
+from benchmarks.experiments.llama_convergence import from_scratch_gaps
 from helpers import recorded
 from helpers.benchmark.cases import BASELINE, BROKEN, CASES, LLAMA_SIZES
 from helpers.benchmark.gradients import MOST_ERROR
 from helpers.errors import CourseError
 from helpers.hub import smollm
-from helpers.recorded.gaps import SCORES, fine_tuning_gaps, from_scratch_gaps
+from helpers.recorded.gaps import SCORES, fine_tuning_gaps
 
 
 @pytest.fixture
