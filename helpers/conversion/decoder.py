@@ -20,9 +20,10 @@ from helpers.conversion.whole import WholeModel
 from helpers.errors import SettingError
 from helpers.families import family_of, family_of_class, head_layers, part
 from helpers.llama import ops_for
-from helpers.llama.layer import fused_layer
+from helpers.llama.call import fused_layer
+from helpers.llama.decoding_graphs import REPLAYS
 from helpers.llama.loss import Head, HeadLoss, TiedLookup
-from helpers.llama.replay import REPLAYS
+from helpers.llama.training_graphs import USERS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -68,6 +69,7 @@ class FusedLayer(Fp8Module):
 
     def before_restoring(self) -> None:
         REPLAYS.pop(self, None)
+        USERS.pop(self, None)
 
     def extra_repr(self) -> str:
         return f"fused in FP8, engine={self.engine}"

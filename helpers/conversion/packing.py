@@ -7,7 +7,7 @@ difference, so a batch is packed only for the chunked loss, which returns nothin
 from __future__ import annotations
 
 import sys
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from helpers.conversion import user_code
 from helpers.conversion.mixins import is_sharded
 from helpers.families import family_of, head_layers, inherited, part
-from helpers.llama.attention import PLANNED, Packed, backend_is_open
+from helpers.llama.attention import Packed, backend_is_open
+from helpers.llama.training_graphs import bucket
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -34,7 +35,7 @@ LIBRARIES = "transformers.", "torch.", "peft."
 def is_watched(module: nn.Module) -> bool:
     """Whether code of the user's would see this module's input or output."""
     hooks = [hook for kind in HOOKS for hook in vars(module)[kind].values()]
-    if [getattr(hook, "__name__", "") for hook in hooks] == ["make_inputs_require_grads"]:
+    if {getattr(hook, "__name__", "") for hook in hooks} == {"make_inputs_require_grads"}:
         return False  # transformers' own, for checkpointing
     if is_sharded(module):  # FSDP's hooks take any shape
         return not all(user_code.written_in(hook).startswith(LIBRARIES) for hook in hooks)
@@ -83,6 +84,10 @@ def may_pack(model: PreTrainedModel, inputs: dict[str, Any], fused: type[nn.Modu
     )
 
 
+def has_graphs(model: PreTrainedModel) -> bool:
+    return model.base_model.layers[0].engine != "emulated" and model.device.type == "cuda"
+
+
 def packed(
     model: PreTrainedModel, inputs: dict[str, Any], targets: Tensor
 ) -> tuple[dict[str, Any], Tensor]:
@@ -108,17 +113,25 @@ def packed(
     if ("longrope" in rope or "dynamic" in rope) and positions[real].max() < positions.max():
         return inputs, targets  # these choose their frequencies by the last position
     edges = [*first[real].nonzero().flatten().tolist(), int(real.sum())]
-    lengths = [end - start for start, end in pairwise(edges)]
-    if set(lengths) == {ids.shape[1]} and real.all() and ids.shape[1] % PLANNED == 0:
-        return inputs, targets  # there is nothing to leave out, and cuDNN's kernel is faster
+    lengths, places = (
+        [end - start for start, end in pairwise(edges)],
+        real.flatten().nonzero()[:, 0],
+    )
+    filler, sizes, longest = bucket(lengths) if has_graphs(model) else (0, lengths, max(lengths))
 
-    places = real.flatten().nonzero().T.to(ids.device)
-    starts = torch.tensor(edges, dtype=torch.int32, device=ids.device)
+    def sent(values: Tensor) -> Tensor:
+        return values.to(ids.device, non_blocking=ids.is_cuda)
+
+    # The filler repeats the first token, so it changes no scale. It has no loss, and no gradient.
+    places = torch.cat([places[:1].expand(filler), places])[None]
+    starts = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)
+    taken, positions = sent(torch.stack([places, positions.take(places)]))
     row = {
-        "input_ids": ids.take(places),
-        "position_ids": positions[real][None].to(ids.device),
+        "input_ids": ids.take(taken),
+        "position_ids": positions,
         "attention_mask": ids.new_empty((1, 1, 0, 0)),  # given four axes, it builds no mask
-        "cache_position": places[0] % ids.shape[1],  # Ministral 3 reads it in transformers 5.0
-        "packed": Packed(edges, starts, max(lengths)),
+        "cache_position": taken[0] % ids.shape[1],  # Ministral 3 reads it in transformers 5.0
+        "logits_to_keep": edges[-1] if filler else 0,
+        "packed": Packed([size for size in sizes if size], sent(starts), longest),
     }
-    return inputs | row, targets.take(places.to(targets.device))
+    return inputs | row, targets.take(taken[:, filler:].to(targets.device))

@@ -2,7 +2,7 @@
 
 `layer`, `projection`, `lora` and `loss` say what is computed, in the operations that `ops` lists.
 `gpu_ops` runs those as Triton kernels. `emulated_ops`, its twin, rounds the same tensors in plain
-PyTorch.
+PyTorch. `call` runs a layer, and replays it from CUDA graphs where Python would be too slow.
 """
 
 import warnings

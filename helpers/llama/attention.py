@@ -6,7 +6,6 @@ cuDNN's, makes a plan for each new length, which takes far longer than the layer
 
 import functools
 import sys
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,9 +22,14 @@ PLANNED = 128  # cuDNN keeps the lengths that are multiples of this: they are fe
 class Packed(NamedTuple):
     """Sequences that lie end to end in one row."""
 
-    edges: list[int]  # where each one starts, and where the last ends
-    starts: Tensor  # the same, on the device
-    longest: int
+    lengths: list[int]
+    starts: Tensor  # where each one starts, and where the last ends; some may be empty
+    longest: int  # or more
+
+
+def is_regular(lengths: list[int]) -> bool:
+    """Whether cuDNN's plan would pay: the batch is large, and all of one likely length."""
+    return len(set(lengths)) == 1 and lengths[0] % PLANNED == 0 and sum(lengths) >= 2048
 
 
 def backend_is_open() -> bool:
@@ -50,12 +54,14 @@ def attend_packed(
     q: Tensor, k: Tensor, v: Tensor, packed: Packed, scale: float, window: int | None
 ) -> Tensor:
     """Where flash attention has no kernel, the sequences take turns."""
-    size = q.shape[-1]
-    fits = q.element_size() == 2 and size % 8 == 0 and (size <= 192 or size == 256)
-    if fits and q.is_cuda and has_flash(q.device):
-        window = window if window and window < packed.longest else None
+    lengths, window = packed.lengths, window if window and window < packed.longest else None
+    if is_regular(lengths) and not window:
+        q, k, v = (x.unflatten(0, (len(lengths), -1)).transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+    if has_flash(q.device, q.dtype, q.shape[-1]):
         return flash_varlen(q, k, v, packed.starts, packed.longest, scale, window)
-    outputs, lengths = [], [end - start for start, end in pairwise(packed.edges)]
+    outputs = []
     sequences = (x.transpose(0, 1)[None].split(lengths, 2) for x in (q, k, v))
     for query, key, value in zip(*sequences, strict=True):
         mask, length = None, query.shape[2]
@@ -69,8 +75,11 @@ def attend_packed(
 
 
 @functools.cache
-def has_flash(device: torch.device) -> bool:
-    capable = torch.cuda.get_device_capability(device) >= (8, 0) and not torch.version.hip
+def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    fits = dtype.itemsize == 2 and head_size % 8 == 0 and (head_size <= 192 or head_size == 256)
+    if not fits or device.type != "cuda" or torch.version.hip:
+        return False
+    capable = torch.cuda.get_device_capability(device) >= (8, 0)
     return capable and backends.is_flash_attention_available()
 
 
@@ -83,9 +92,6 @@ def attend(
     options: dict[str, Any],
 ) -> Tensor:
     """Q, K and V are [batch, time, heads, size]. The KV cache is transformers' own."""
-    if packed := options.get("packed"):
-        settings = packed, module.scaling, options.get("sliding_window")
-        return attend_packed(q.squeeze(0), k.squeeze(0), v.squeeze(0), *settings)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     for name in "cache", "past_key_values":  # its name depends on the release
         if (cache := options.pop(name, None)) is not None:

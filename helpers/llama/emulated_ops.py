@@ -17,6 +17,7 @@ from helpers.numerics.formats import FORMATS, snap_
 from helpers.numerics.scaling import amax, dither, dither_shift
 
 CHUNK = 512
+E5M2 = torch.float32  # as in `quantize`
 SMALLEST_SCALE = 2.0**-100  # for a tensor of zeros
 
 
@@ -72,19 +73,18 @@ def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
     return gradient(grad, power_of_two_scale(amax(grad), "e5m2"), forms, grad.dtype, weight)
 
 
-def cast_weights(parts: list[Tensor]) -> Fp8:
+def cast_weights(parts: list[Tensor], out: Fp8 | None = None) -> Fp8:
     weight = torch.cat(parts).float()
     scales = exact_scales(weight) * dither(weight, dither_shift(parts))
-    return Fp8(transposed_weights([weight], scales).T, scales)
+    values = transpose([weight], scales).T
+    return Fp8(*map(Tensor.copy_, out, (values, scales))) if out else Fp8(values, scales)
 
 
-def transposed_weights(parts: list[Tensor], scales: Tensor) -> Tensor:
-    weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return snap_(weight * scales.reciprocal(), FORMATS["e4m3"]).T
-
-
-def transpose(codes: Tensor) -> Tensor:
-    return codes.T
+def transpose(parts: list[Tensor], scales: Tensor | None, out: Tensor | None = None) -> Tensor:
+    values = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if scales is not None:
+        values = snap_(values * scales.reciprocal(), FORMATS["e4m3"])
+    return values.T if out is None else out.copy_(values.T)
 
 
 def cast_tokens(x: Tensor) -> Fp8:
@@ -163,17 +163,17 @@ def hashed(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def masked(x: Tensor, share: float, seed: int) -> Tensor:
+def masked(x: Tensor, share: float, seed: Tensor) -> Tensor:
     """The mask is a hash of the seed and of each value's place, so it never has to be saved."""
     rows, columns = (torch.arange(length, device=x.device) for length in x.shape)
     return x.where(hashed(hashed(rows + seed)[:, None] + columns) >> 8 >= int(share * 2**24), 0)
 
 
-def dropout(x: Tensor, count: int, share: float, seed: int) -> Tensor:
+def dropout(x: Tensor, count: int, share: float, seed: Tensor) -> Tensor:
     return masked(x.repeat(1, count), share, seed)
 
 
-def dropout_backward(grad: Tensor, d_x: Tensor, share: float, seed: int) -> None:
+def dropout_backward(grad: Tensor, d_x: Tensor, share: float, seed: Tensor) -> None:
     d_x.copy_(d_x + masked(grad.float(), share, seed).unflatten(1, (-1, d_x.shape[1])).sum(1))
 
 
@@ -212,9 +212,14 @@ def rotate_backward(
     return torch.cat([*(grad.to(v.dtype) for grad in grads), v], dim=2), *d_weights
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor, Operand]:
+def cross_entropy(logits: Tensor, labels: Tensor, grad: Tensor | Fp8 | None) -> tuple[Tensor, ...]:
     log_p, counts = logits.float().log_softmax(1), (labels != -100)[:, None]
-    loss = F.nll_loss(log_p, labels, reduction="sum")
-    grad = log_p.exp_().scatter_add_(1, labels.clamp(min=0)[:, None], -counts.float()).mul_(counts)
-    scale = power_of_two_scale(grad.new_ones(()), "e5m2")  # no probability exceeds 1
-    return loss, operand(grad, scale, "e5m2", forms, logits.dtype)
+    losses = F.nll_loss(log_p, labels, reduction="none")
+    exact = log_p.exp_().scatter_add_(1, labels.clamp(min=0)[:, None], -counts.float()).mul_(counts)
+    if isinstance(grad, Fp8):
+        values, scale = quantize(exact, grad.inverse_scale, "e5m2")
+        grad.data.copy_(values)
+        return losses, values.sum(1) * scale
+    if grad is not None:
+        grad.copy_(exact)
+    return losses, torch.zeros_like(losses)

@@ -30,7 +30,7 @@ from helpers.numerics.scaling import dither_shift
 CHUNK = 4096
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
 # Launch shapes, tuned on an H100.
-CAST, STREAM, LOGITS = Tile(128, 128, 8), Tile(16, 512, 4), Tile(128, 64, 8)
+CAST, STREAM, LOGITS = Tile(128, 128, 8), Tile(16, 512, 4), Tile(1, 8192, 8)
 SWIGLU_BACKWARD, DROPOUT = Tile(32, 128, 4), Tile(8, 512, 4)
 TOKENS = 4096, 4  # for `whole_rows`
 WIDEST_TOKEN = 16384  # whose gate and up fit in a program's registers
@@ -102,11 +102,11 @@ def launch_cast(
     row_scales: Tensor | None = None,
     weight: RowScales | None = None,
 ) -> None:
-    """Fill the forms in `out`. A gradient, which comes with its `weight`'s scales, is in E5M2."""
+    """Fill the forms in `out`. A gradient comes with its `weight`'s scales."""
     (rows, columns, plain), (size, source) = out, stacked(parts)
     if rows is not None or columns is not None or plain is not None:
-        gradient = (*weight, TRITON_DTYPES[E5M2]) if weight else (None, None, TRITON_DTYPES[E4M3])
-        arguments = *source, norm_weight, row_scales, *out, scale, *gradient
+        dtype = TRITON_DTYPES[E5M2 if weight or parts[0].dtype == E5M2 else E4M3]
+        arguments = *source, norm_weight, row_scales, *out, scale, *(weight or (None, None)), dtype
         by_tiles(kernels.cast_stacked, CAST, size, *arguments)
 
 
@@ -123,24 +123,21 @@ def cast_gradient(grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
     return operand(out[0], out[1], grad if forms.plain else None, scale)
 
 
-def cast_weights(parts: list[Tensor]) -> Fp8:
+def cast_weights(parts: list[Tensor], out: Fp8 | None = None) -> Fp8:
     (size, source), first = stacked(parts), parts[0]
-    out = Fp8(first.new_empty(size, dtype=E4M3), floats(first, size[0], 1))
+    out = out or Fp8(first.new_empty(size, dtype=E4M3), floats(first, size[0], 1))
     arguments = *source, *out, dither_shift(parts)
     by_tiles(kernels.cast_weights, whole_rows(size[1], *TOKENS), size, *arguments)
     return out
 
 
-def transposed_weights(parts: list[Tensor], scales: Tensor) -> Tensor:
-    out = allocate(scales, (scales.shape[0], parts[0].shape[1]), E4M3, Forms(columns=True))
-    launch_cast(parts, out, constant(1.0, scales.device), row_scales=scales)
-    return out[1]
-
-
-def transpose(codes: Tensor) -> Tensor:
-    out = allocate(codes, codes.shape, E4M3, Forms(columns=True))
-    launch_cast([codes], out, constant(1.0, codes.device))
-    return out[1]
+def transpose(parts: list[Tensor], scales: Tensor | None, out: Tensor | None = None) -> Tensor:
+    first = parts[0]
+    if out is None:
+        size = first.shape if scales is None else (scales.shape[0], first.shape[1])
+        out = allocate(first, size, first.dtype if scales is None else E4M3, Forms(columns=True))[1]
+    launch_cast(parts, (None, out, None), constant(1.0, first.device), row_scales=scales)
+    return out
 
 
 def cast_tokens(x: Tensor) -> Fp8:
@@ -200,13 +197,13 @@ def swiglu_backward(
     return operand(*d_gate_up), operand(*out)
 
 
-def dropout(x: Tensor, count: int, share: float, seed: int) -> Tensor:
+def dropout(x: Tensor, count: int, share: float, seed: Tensor) -> Tensor:
     copies = x.new_empty((x.shape[0], count * x.shape[1]))
     by_tiles(kernels.dropout, DROPOUT, x.shape, x, copies, seed, int(share * 2**24), count, False)
     return copies
 
 
-def dropout_backward(grad: Tensor, d_x: Tensor, share: float, seed: int) -> None:
+def dropout_backward(grad: Tensor, d_x: Tensor, share: float, seed: Tensor) -> None:
     settings = seed, int(share * 2**24), grad.shape[1] // d_x.shape[1], True
     by_tiles(kernels.dropout, DROPOUT, d_x.shape, d_x, grad, *settings)
 
@@ -256,13 +253,9 @@ def rotate_backward(
     return qkv, *sums.sum(0).unbind()
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor, Operand]:
-    """The plain gradient takes the logits' own place."""
+def cross_entropy(logits: Tensor, labels: Tensor, grad: Tensor | Fp8 | None) -> tuple[Tensor, ...]:
     height, width = logits.shape
-    log_sums, losses = floats(logits, height), floats(logits, height)
-    kernels.token_loss.launch(height, logits, labels, log_sums, losses, width, 8192, num_warps=8)
-    rows, columns, _ = allocate(logits, logits.shape, E5M2, forms)
-    grad = rows, columns, logits if forms.plain else None, constant(2.0**-15, logits.device)
-    if any(forms):
-        by_tiles(kernels.logit_grad, LOGITS, logits.shape, logits, labels, log_sums, *grad)
-    return losses.sum(), operand(*grad)
+    losses, excess = floats(logits, height), floats(logits, height)
+    arguments = logits, labels, losses, *(grad if isinstance(grad, Fp8) else (grad, None)), excess
+    kernels.cross_entropy.launch(height, *arguments, width, LOGITS.columns, num_warps=LOGITS.warps)
+    return losses, excess

@@ -9,7 +9,7 @@ An argument that is None removes its branch at compile time.
 import triton
 import triton.language as tl
 
-from helpers.engines.kernels import addresses, rounded, store_tile, tile
+from helpers.engines.kernels import addresses, rounded, store_tile, tile, to_fp8
 from helpers.engines.launch import Launcher
 
 E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
@@ -17,7 +17,7 @@ E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
 
 def kernel(function) -> Launcher:
     """The number of tokens changes from batch to batch, and must not cause a new compilation."""
-    varying = ["height", "positions", "b_start", "c_start", "seed", "threshold"]
+    varying = ["height", "positions", "b_start", "c_start", "threshold"]
     return Launcher(triton.jit(function, do_not_specialize=varying))
 
 
@@ -181,7 +181,7 @@ def dropout(
     """Write masked copies of x side by side. Backward masks the copies, and adds them to x."""
     row, column = tile(width, ROWS, COLUMNS)
     at, inside = row * width + column, (row < height) & (column < width)
-    value, key = tl.load(x + at, inside).to(tl.float32), hashed((row + seed).to(tl.uint32))
+    value, key = tl.load(x + at, inside).to(tl.float32), hashed((row + tl.load(seed)).to(tl.uint32))
     for copy in tl.static_range(COUNT):
         place = column + copy * width
         kept = (hashed(key + place.to(tl.uint32)) >> 8).to(tl.int32) >= threshold
@@ -362,8 +362,11 @@ def rotate(
 
 
 @kernel
-def token_loss(logits, labels, log_sums, losses, width, COLUMNS: tl.constexpr):
-    """A token's log-sum-exp in one pass: the running sum is rescaled as the maximum grows."""
+def cross_entropy(logits, labels, losses, grad, scale, excess, width, COLUMNS: tl.constexpr):
+    """A token's loss, and its gradient: the softmax, less 1 at the label. With a `scale`, in E5M2.
+
+    The log-sum-exp takes one pass: the running sum is rescaled as the maximum grows.
+    """
     token = tl.program_id(0).to(tl.int64)
     start, largest, total = logits + token * width, -3e38, 0.0
     for first in range(0, width, COLUMNS):
@@ -374,24 +377,18 @@ def token_loss(logits, labels, log_sums, losses, width, COLUMNS: tl.constexpr):
         largest = grown
     log_sum, label = largest + tl.log(total), tl.load(labels + token)
     chosen = tl.load(start + label, (label >= 0) & (label < width), float("nan")).to(tl.float32)
-    tl.store(log_sums + token, log_sum)
     tl.store(losses + token, tl.where(label == -100, 0.0, log_sum - chosen))
-
-
-@kernel
-def logit_grad(
-    logits, labels, log_sums, rows, columns, plain, scale, height, width,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """The softmax, less 1 at the label."""
-    word, column = tile(width, ROWS // 4, COLUMNS)
-    four = ()
-    for byte in tl.static_range(4):
-        row = 4 * word + byte
-        label = load_per_row(labels, row, height, -100)
-        value = load_stacked(logits, None, None, 0, 0, row, column, height, width)
-        value = tl.exp(value - load_per_row(log_sums, row, height, 0.0))
-        four += (tl.where(label == -100, 0.0, tl.where(column == label, value - 1, value)),)
-    for byte in tl.static_range(4):
-        store_plain(plain, four[byte], 4 * word + byte, column, height, width, width)
-    store_tile(four, rows, columns, scale, word, column, height, width, width, 0, E5M2)
+    if grad is not None:
+        tl.debug_barrier()  # `grad` may overwrite the logits
+        sums, pieces = tl.zeros((COLUMNS,), tl.float32), tl.cdiv(width, COLUMNS)
+        for piece in range(pieces):  # from the end, which is still in the cache
+            column = (pieces - 1 - piece) * COLUMNS + tl.arange(0, COLUMNS)
+            value = tl.load(start + column, column < width, float("-inf")).to(tl.float32)
+            value = tl.exp(value - log_sum)
+            value = tl.where(label == -100, 0.0, tl.where(column == label, value - 1, value))
+            if scale is not None:
+                value = to_fp8(value, scale, E5M2)
+                sums += value.to(tl.float32)
+            tl.store(grad + token * width + column, value, column < width)
+        if scale is not None:
+            tl.store(excess + token, tl.sum(sums) * tl.load(scale))

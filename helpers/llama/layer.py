@@ -20,9 +20,8 @@ backward, every other tensor has one scale.
 # `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
 # mypy: no-strict-optional
 
-import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,14 +29,8 @@ from torch import Tensor, nn
 from helpers.engines.derivatives import graph_is_retained, refuse_second_derivative
 from helpers.engines.fp8_tensors import Fp8, Norm, Operand
 from helpers.families import family_of, part, projections
-from helpers.llama import emulated_ops
-from helpers.llama.attention import attend
 from helpers.llama.ops import Ops
 from helpers.llama.projection import Projection
-from helpers.llama.replay import Half, is_decoding, replayed
-
-if TYPE_CHECKING:
-    from transformers.models.llama.modeling_llama import LlamaAttention
 
 Grads = tuple[Tensor | None, ...]
 
@@ -45,12 +38,12 @@ Grads = tuple[Tensor | None, ...]
 class Parts:
     """A decoder layer's parts, as they are in this call."""
 
-    def __init__(self, layer: nn.Module, ops: Ops) -> None:
+    def __init__(self, layer: nn.Module, ops: Ops, shape: torch.Size) -> None:
         self.ops, self.family = ops, (family := family_of(layer))
-        self.attention = attention = part(layer, family.attention)
+        self.shape, attention = shape, part(layer, family.attention)
         self.multiplier = part(layer, family.multiplier) if family.multiplier else 1
-        groups = [Projection(ops, *group) for group in projections(layer)]
-        self.qkv, self.output, self.gate_up, self.down = groups
+        self.projections = [Projection(ops, *group) for group in projections(layer)]
+        self.qkv, self.output, self.gate_up, self.down = self.projections
         self.heads = [height // attention.head_dim for height in self.qkv.heights]
         if len(self.heads) == 1:  # one layer makes all three
             shared = attention.num_key_value_heads
@@ -64,15 +57,25 @@ class Parts:
         self.early_norms, self.late_norms = weights[:early], weights[early:]
         self.early_eps, self.late_eps = eps[:early], eps[early:]
 
-    def state(self) -> list[object]:
-        """All that the layer's launches depend on, besides its inputs. No tensor's values."""
-        state: list[object] = [self.heads, self.multiplier, self.early_eps, self.late_eps]
-        tensors = self.early_norms + self.late_norms
-        for each in self.qkv, self.output, self.gate_up, self.down:
-            tensors += [*each.parameters, each.scales] if each.stored else each.parameters
-            state += each.heights, [outputs for _, outputs in each.biases]
-            state += [(stack.factor, stack.seed, stack.b_places) for stack in each.adapters]
-        return state + [(t.data_ptr(), t.dtype, t.stride(), t.requires_grad) for t in tensors]
+    def settings(self) -> tuple[object, ...]:
+        """All that the layer's launches depend on, besides its inputs and its parameters."""
+        found: list[object] = [self.family, self.multiplier, *self.early_eps, *self.late_eps]
+        for each in self.projections:
+            found += (
+                each.shape,
+                each.trains,
+                *(outputs.indices(2**31) for _, outputs in each.biases),
+            )
+            for stack in each.adapters:
+                found += stack.factor, stack.dropout, *(rows.start for rows, _ in stack.b_places)
+        return *found, *self.heads
+
+    def before(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        return BeforeAttention.apply(self, x, cos, sin, *self.early_norms, *self.qkv.parameters)
+
+    def after(self, x: Tensor, attended: Tensor) -> Sequence[Tensor]:
+        own = self.output.parameters + self.gate_up.parameters + self.down.parameters
+        return [AfterAttention.apply(self, x, attended, *self.late_norms, *own)]
 
     def add(self, x: Tensor, branch: Tensor, index: int) -> tuple[Tensor, tuple[Tensor, ...]]:
         """x plus the output of attention (index 1) or of the MLP (2), and what to save."""
@@ -97,7 +100,7 @@ def norm_and_projection_backward(
     return d_x, d_weight, projection.parameter_grads(grad, normed)
 
 
-def start_backward(ctx: Any) -> tuple[Parts, tuple[Tensor, ...]]:
+def start_backward(ctx: Any) -> tuple[Any, tuple[Tensor, ...]]:
     """Autograd frees only the saved tensors. A loss that the user keeps would keep the parts."""
     refuse_second_derivative()
     saved, parts = ctx.saved_tensors, ctx.parts
@@ -139,9 +142,7 @@ class AfterAttention(torch.autograd.Function):
     """x, attended -> the layer's output. Attention has saved that second input already."""
 
     @staticmethod
-    def forward(
-        ctx: Any, parts: Parts, shape: torch.Size, x: Tensor, attended: Tensor, *parameters: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, parts: Parts, x: Tensor, attended: Tensor, *parameters: Tensor) -> Tensor:
         ops, gate_up, down, dtype = parts.ops, parts.gate_up, parts.down, x.dtype
         flat = attended.view(x.shape[0], -1)
         branch = parts.output.output(Operand(ops.cast_tokens(flat), None, flat), dtype)
@@ -153,7 +154,7 @@ class AfterAttention(torch.autograd.Function):
         x, second = parts.add(x, down.output(activated, dtype), 2)
         ctx.parts, ctx.count = parts, len(first)
         ctx.save_for_backward(attended, *hidden, *norm, *first, *second, *parameters)
-        return torch.ops.aten._unsafe_view.default(x, shape)  # FSDP cannot hook a true view
+        return torch.ops.aten._unsafe_view.default(x, parts.shape)  # FSDP cannot hook a true view
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> Grads:
@@ -181,47 +182,4 @@ class AfterAttention(torch.autograd.Function):
         rebuilt = ops.cast(flat, output.saved_input_forms, output.input_scale())
         of_output = output.parameter_grads(grad, rebuilt)
         d_norms = d_weight, *d_first, *d_second
-        return None, None, d_x, d_attended, *d_norms, *of_output, *of_mlp, *of_down
-
-
-def fused_layer(
-    layer: nn.Module,
-    ops: Ops,
-    x: Tensor,
-    rotary: tuple[Tensor, Tensor],
-    mask: Tensor | None,
-    options: dict[str, Any],
-) -> Tensor:
-    """What transformers' `layer` computes for x [batch, time, width], from its own parameters."""
-    parts, shape = Parts(layer, ops), x.shape
-    family, attention = parts.family, parts.attention
-    if family.window:
-        options["sliding_window"] = part(attention, family.window)
-    if family.rotates and not part(attention, family.rotates):
-        rotary = rotary[0][..., :0], rotary[1][..., :0]
-
-    def before(*inputs: Tensor) -> Sequence[Tensor]:
-        return BeforeAttention.apply(parts, *inputs, *parts.early_norms, *parts.qkv.parameters)
-
-    def after(*inputs: Tensor) -> Sequence[Tensor]:
-        own = parts.output.parameters + parts.gate_up.parameters + parts.down.parameters
-        return [AfterAttention.apply(parts, shape, *inputs, *parts.late_norms, *own)]
-
-    halves: Sequence[Half] = before, after
-    if ops is not emulated_ops and is_decoding(x):
-        inputs = [(each.shape, each.dtype) for each in (x, *rotary)]
-        halves = replayed(layer, (inputs, parts.state()), before, after)
-    x, q, k, v = halves[0](x.contiguous(), *rotary)
-    if family.scales_queries:
-        q = q * query_scales(attention, options).to(q.dtype).reshape(-1, shape[1], 1, 1)
-    attended = attend(attention, q, k, v, mask, options).to(x.dtype).contiguous()
-    return halves[1](x, attended)[0]
-
-
-def query_scales(module: "LlamaAttention", options: dict[str, Any]) -> Tensor:
-    """Ministral 3 enlarges the queries at late positions, with a function of transformers' own."""
-    source, rope = vars(sys.modules[type(module).__module__]), module.config.rope_parameters
-    settings = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
-    if "get_llama_4_attn_scale" in source:
-        return source["get_llama_4_attn_scale"](options["position_ids"], *settings)
-    return source["_get_llama_4_attn_scale"](options["cache_position"], *settings)  # in 5.0
+        return None, d_x, d_attended, *d_norms, *of_output, *of_mlp, *of_down

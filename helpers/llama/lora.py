@@ -75,7 +75,8 @@ class AdapterStack:
     def __init__(self, ops: Ops, adapters: list[Adapter]) -> None:
         self.ops, self.count, self.dropout = ops, len(adapters), adapters[0].dropout
         self.factor = adapters[0].scaling / (1 - self.dropout) if self.dropout < 1 else 0.0
-        self.seed = int(torch.randint(2**31, (), device="cpu")) if self.dropout else 0
+        device = adapters[0].a.device  # a CUDA graph could not be given a new number otherwise
+        self.seeds = [torch.randint(2**31, (), device=device)] if self.dropout else []
         self.parameters = [each.a for each in adapters] + [each.b for each in adapters]
         self.a_places, self.b_places, self.rank = [], [], 0
         for index, adapter in enumerate(adapters):
@@ -87,7 +88,7 @@ class AdapterStack:
 
     def dropped(self, x: Tensor) -> Tensor:
         """Every call draws the same masks, so that no mask has to be saved."""
-        return self.ops.dropout(x, self.count, self.dropout, self.seed) if self.dropout else x
+        return self.ops.dropout(x, self.count, self.dropout, *self.seeds) if self.dropout else x
 
     def narrow(self, x: Tensor, matrix: Tensor) -> Tensor:
         """factor * x @ matrix, as [tokens, rank]. With beta=0, `addmm_` overwrites."""
@@ -104,7 +105,7 @@ class AdapterStack:
     def add_input_grad(self, grad: Tensor, d_x: Tensor) -> None:
         self.d_hidden, self.d_b = self.narrow(grad, self.b), grad.t().mm(self.hidden)
         if self.dropout:
-            self.ops.dropout_backward(self.d_hidden.mm(self.a), d_x, self.dropout, self.seed)
+            self.ops.dropout_backward(self.d_hidden.mm(self.a), d_x, self.dropout, *self.seeds)
         else:
             d_x.addmm_(self.d_hidden, self.a)
 

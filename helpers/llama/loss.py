@@ -11,6 +11,7 @@ their error, so they have a switch of their own.
 # `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
 # mypy: no-strict-optional
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,39 +39,62 @@ class Head:
         if self.fp8_grads and needs[0]:  # this copy has one scale: no logit is computed from it
             self.columns = self.ops.cast(self.plain, Forms(columns=True)).columns
 
+    def logits(self, x: Tensor) -> Tensor:
+        if not self.fp8_logits:
+            return x @ self.plain.T
+        return self.ops.matmul(self.ops.cast(x, Forms(rows=True)).rows, self.rows, x.dtype, True)
+
     def chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """These tokens' summed loss, and its gradients."""
-        ops, (needs_x, needs_weight) = self.ops, self.needs
-        forms = Forms(rows=self.fp8_logits, columns=self.fp8_grads and needs_weight)
-        x8 = ops.cast(x, forms) if any(forms) else None
-        if self.fp8_logits:
-            logits = ops.matmul(x8.rows, self.rows, x.dtype, fast_accum=True)
-        else:
-            logits = x @ self.plain.T
-        if not self.fp8_grads:
-            loss, grad = ops.cross_entropy(logits, labels, Forms(plain=any(self.needs)))
-            d_x = grad.plain @ self.plain if needs_x else None
-            return loss, d_x, grad.plain.T @ x if needs_weight else None
-        loss, grad = ops.cross_entropy(logits, labels, Forms(needs_x, needs_weight))
-        del logits
-        d_x = self.fp8_input_grad(grad.rows, labels, x.dtype) if needs_x else None
-        return loss, d_x, ops.matmul(grad.columns, x8.columns, x.dtype) if needs_weight else None
+        logits, (needs_x, needs_weight) = self.logits(x), self.needs
+        loss = self.ops.cross_entropy(logits, labels, logits if any(self.needs) else None)[0].sum()
+        return (
+            loss,
+            logits @ self.plain if needs_x else None,
+            logits.T @ x if needs_weight else None,
+        )
 
-    def fp8_input_grad(self, grad: Fp8, labels: Tensor, dtype: torch.dtype) -> Tensor:
-        """A token's gradient sums to zero over the vocabulary, but once rounded it does not.
+    def fp8_chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """The same, but the weight's gradient comes as the two operands of its matmul."""
+        ops, (needs_x, needs_weight), d_x = self.ops, self.needs, None
+        scale = constant(2.0**-15, x.device)  # no probability exceeds 1
+        codes = x.new_empty((len(x), len(self.plain)), dtype=ops.E5M2)
+        # The logits take two bytes each, so only a quarter of them exist at a time.
+        quarters = zip(*(each.split(ops.CHUNK // 4) for each in (x, labels, codes)), strict=True)
+        results = [ops.cross_entropy(self.logits(a), b, Fp8(c, scale)) for a, b, c in quarters]
+        losses, excess = map(torch.cat, zip(*results, strict=True))
+        if needs_x:
+            # No fast accumulator here: it would drop the many tiny probabilities.
+            d_x = ops.matmul(Fp8(codes, scale), self.columns, x.dtype)
+            # A token's gradient sums to zero over the vocabulary, but once rounded it does not. The
+            # excess mostly has one sign, and the rows of a trained head have much in common. So it
+            # would push every token the same way. We take it off the label's entry.
+            d_x.addcmul_(self.plain[labels.clamp(min=0)], excess[:, None], value=-1)
+        if not needs_weight:
+            return losses.sum(), d_x, []
+        x8 = ops.cast(x, Forms(columns=True)).columns
+        return losses.sum(), d_x, [ops.transpose([codes], None), scale, *x8]
 
-        The excess is small, but it mostly has one sign, and the rows of a trained head have much
-        in common. So it would push every token the same way. We take it off the label's entry.
-        """
-        # No fast accumulator here: it would drop the many tiny probabilities beside the label's.
-        d_x = self.ops.matmul(grad, self.columns, dtype)
-        ones = self.columns.data.new_ones((16, len(self.plain)))  # FP8 matmuls need 16 rows
-        excess = self.ops.matmul(grad, Fp8(ones, constant(1.0, ones.device)), torch.float32)[:, :1]
-        return d_x.addcmul_(self.plain[labels.clamp(min=0)], excess, value=-1)
+
+def added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    return part if total is None else total.add_(part)
+
+
+def times(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Without an axis, the factor would first be rounded to x's dtype."""
+    return torch.mul(x, factor[None], out=torch.empty_like(x, dtype=dtype))
+
+
+def product(ops: Ops, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return ops.matmul(Fp8(*operands[:2]), Fp8(*operands[2:]), dtype)
 
 
 class HeadLoss(torch.autograd.Function):
-    """x [tokens, width], the head's weight, a label for each token -> the summed loss."""
+    """x [tokens, width], the head's weight, a label for each token -> the summed loss.
+
+    In FP8, the last chunk's matmul for the weight's gradient waits until backward. It can then
+    write the final gradient directly, and a short batch never holds a second table of that size.
+    """
 
     @staticmethod
     def forward(
@@ -78,26 +102,32 @@ class HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         head.prepare(weight, x.dtype, [learning and need for need in ctx.needs_input_grad[:2]])
         total, d_x, d_weight = x.new_zeros((), dtype=torch.float32), [], None
-        # A plain gradient overwrites the logits. One in FP8 needs as many bytes again.
-        tokens = head.ops.CHUNK // 2 if head.fp8_grads else head.ops.CHUNK
-        for chunk in zip(x.split(tokens), labels.split(tokens), strict=True):
-            loss, d_rows, part = head.chunk(*chunk)
+        waiting: list[Tensor] = []
+        for chunk in zip(x.split(head.ops.CHUNK), labels.split(head.ops.CHUNK), strict=True):
+            if waiting:
+                d_weight, waiting = added(d_weight, product(head.ops, waiting, x.dtype)), []
+            if head.fp8_grads and any(head.needs):
+                loss, d_rows, waiting = head.fp8_chunk(*chunk)
+            else:
+                loss, d_rows, part = head.chunk(*chunk)
+                d_weight, part = added(d_weight, part), None  # it is as large as the weight
             total += loss
             d_x.append(d_rows)
-            d_weight = part if d_weight is None else d_weight.add_(part)
-            del part  # it is as large as the weight
-        ctx.dtypes = x.dtype, weight.dtype
-        ctx.save_for_backward(torch.cat(d_x) if head.needs[0] else None, d_weight)
+        ctx.ops, ctx.dtype = head.ops, weight.dtype
+        ctx.save_for_backward(torch.cat(d_x) if head.needs[0] else None, d_weight, *waiting)
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        d_x, d_weight = (
-            None if g is None else torch.mul(g, factor, out=torch.empty_like(g, dtype=dtype))
-            for g, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        )
-        return d_x, d_weight, None, None, None
+        (d_x, earlier, *waiting), dtype, d_weight = ctx.saved_tensors, ctx.dtype, None
+        if waiting:
+            waiting[1] = waiting[1] * factor
+            d_weight = product(ctx.ops, waiting, dtype)
+            d_weight = d_weight if earlier is None else d_weight.addcmul_(earlier, factor)
+        elif earlier is not None:
+            d_weight = times(earlier, factor, dtype)
+        return None if d_x is None else times(d_x, factor, d_x.dtype), d_weight, None, None, None
 
 
 class TiedLookup(torch.autograd.Function):

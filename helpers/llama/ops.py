@@ -12,7 +12,8 @@ from helpers.engines.fp8_tensors import Forms, Fp8, Norm, Operand, RowScales
 class Ops(Protocol):
     """The modules `gpu_ops` and `emulated_ops` both have these."""
 
-    CHUNK: int  # tokens whose logits the loss holds at once
+    CHUNK: int  # tokens that the loss takes at once
+    E5M2: torch.dtype  # what holds values of that format
 
     def matmul(self, a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
         """a @ b.T. `fast_accum` allows a faster and less exact sum."""
@@ -23,14 +24,16 @@ class Ops(Protocol):
     def cast_gradient(self, grad: Tensor, forms: Forms, weight: RowScales) -> Operand:
         """The gradient of a layer's output in E5M2. Its rows carry that layer's weight scales."""
 
-    def cast_weights(self, parts: list[Tensor]) -> Fp8:
+    def cast_weights(self, parts: list[Tensor], out: Fp8 | None = None) -> Fp8:
         """The parts, one below the other, in E4M3 with a scale for each row."""
 
-    def transposed_weights(self, parts: list[Tensor], scales: Tensor) -> Tensor:
-        """The transpose of the values that `cast_weights` gave with these scales."""
+    def transpose(
+        self, parts: list[Tensor], scales: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        """The transpose of the values that `cast_weights` gave with these scales.
 
-    def transpose(self, codes: Tensor) -> Tensor:
-        """The transpose of a matrix that is in E4M3 already."""
+        Without scales, the transpose of one matrix that is in FP8 already.
+        """
 
     def cast_tokens(self, x: Tensor) -> Fp8:
         """E4M3 with a scale for each token, so that one token's outlier coarsens no other token."""
@@ -71,10 +74,10 @@ class Ops(Protocol):
     ) -> tuple[Operand, Operand]:
         """The gradient of gate and up, and SwiGLU's output again, under the one `scale`."""
 
-    def dropout(self, x: Tensor, count: int, share: float, seed: int) -> Tensor:
+    def dropout(self, x: Tensor, count: int, share: float, seed: Tensor) -> Tensor:
         """So many copies of x side by side, each with another `share` of its values set to 0."""
 
-    def dropout_backward(self, grad: Tensor, d_x: Tensor, share: float, seed: int) -> None:
+    def dropout_backward(self, grad: Tensor, d_x: Tensor, share: float, seed: Tensor) -> None:
         """Given the gradient of those copies, add x's to `d_x`."""
 
     def rotate(
@@ -100,5 +103,11 @@ class Ops(Protocol):
         `norms` are the two weights, and what `rotate` gave after V.
         """
 
-    def cross_entropy(self, logits: Tensor, labels: Tensor, forms: Forms) -> tuple[Tensor, Operand]:
-        """The summed loss, and its gradient. A label of -100 counts for nothing."""
+    def cross_entropy(
+        self, logits: Tensor, labels: Tensor, grad: Tensor | Fp8 | None
+    ) -> tuple[Tensor, ...]:
+        """Each token's loss. A label of -100 counts for nothing.
+
+        The gradient goes into `grad`, which may be the logits themselves. If it is `Fp8`, it is
+        rounded to E5M2, and the second result is each token's sum of those rounded values.
+        """

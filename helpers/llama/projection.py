@@ -4,6 +4,7 @@
 # mypy: no-strict-optional
 
 import functools
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -86,13 +87,29 @@ class Projection:
     def stored_codes(self) -> Tensor:
         return joined(self.weights, self.share, self.shape).view(torch.float8_e4m3fn)
 
+    def weight(self, out: Fp8 | None = None) -> Fp8:
+        """W in FP8, as the forward matmul reads it."""
+        if not self.stored:
+            return self.ops.cast_weights(self.weights, out)
+        weight = Fp8(self.stored_codes(), self.scales)
+        return Fp8(*map(Tensor.copy_, out, weight)) if out else weight
+
+    def transposed(self, scales: Tensor, out: Tensor | None = None) -> Tensor:
+        """The same values, transposed. Casting again is cheap, and saves keeping a copy."""
+        if self.stored:
+            return self.ops.transpose([self.stored_codes()], None, out)
+        return self.ops.transpose(self.weights, scales, out)
+
+    def weight_grads(self, grad: Fp8, x: Fp8) -> Sequence[Tensor]:
+        """G.T @ X, from the transposes of both."""
+        dtype = next(weight.dtype for weight in self.weights if weight.requires_grad)
+        whole = self.ops.matmul(grad, x, dtype)
+        return whole.split_with_sizes(self.heights) if len(self.heights) > 1 else [whole]
+
     def output(self, x: Operand, dtype: torch.dtype) -> Tensor:
         """X @ W.T."""
-        if self.stored:
-            weight = Fp8(self.stored_codes(), self.scales)
-        else:
-            weight = self.ops.cast_weights(self.weights)
-            self.scales = weight.inverse_scale
+        weight = self.weight()
+        self.scales = weight.inverse_scale
         self.token_scales = x.rows.inverse_scale
         out = self.ops.matmul(x.rows, weight, dtype, True)
         for bias, outputs in self.biases:
@@ -100,6 +117,13 @@ class Projection:
         for adapter in self.adapters:
             adapter.add_output(x.plain, out)
         return out
+
+    def kept(self) -> list[Tensor]:
+        """What forward leaves on this object, for backward."""
+        thin = (
+            x for stack in self.adapters for x in (stack.a, stack.b, stack.hidden, *stack.seeds)
+        )
+        return [self.scales, self.token_scales, *thin]
 
     def input_scale(self) -> Tensor:
         """A weight's gradient sums over the tokens, so there they must all have the same scale."""
@@ -114,23 +138,18 @@ class Projection:
         return self.ops.cast_gradient(out_grad, self.grad_forms, self.row_scales())
 
     def input_grad(self, grad: Operand, dtype: torch.dtype) -> Tensor:
-        """G @ W. Casting the weights again is cheap, and saves keeping a copy of every one."""
-        if self.stored:
-            transposed = self.ops.transpose(self.stored_codes())
-        else:
-            transposed = self.ops.transposed_weights(self.weights, self.scales)
-        d_x = self.ops.matmul(grad.rows, Fp8(transposed, self.largest), dtype, fast_accum=True)
+        """G @ W."""
+        weight = Fp8(self.transposed(self.scales), self.largest)
+        d_x = self.ops.matmul(grad.rows, weight, dtype, fast_accum=True)
         for adapter in self.adapters:
             adapter.add_input_grad(grad.plain, d_x)
         return d_x
 
     def parameter_grads(self, grad: Operand, x: Operand) -> list[Tensor | None]:
-        """G.T @ X, and the rest, in the order of `parameters`. Call it after `input_grad`."""
+        """In the order of `parameters`. Call it after `input_grad`."""
         grads: list[Tensor | None] = [None] * len(self.weights)
         if self.trains:
-            dtypes = [weight.dtype for weight in self.weights if weight.requires_grad]
-            d_weights = self.ops.matmul(grad.columns, x.columns, dtypes[0])
-            grads = [*d_weights.split_with_sizes(self.heights)] if len(grads) > 1 else [d_weights]
+            grads = [*self.weight_grads(grad.columns, x.columns)]
         for bias, outputs in self.biases:
             grads.append(grad.plain[:, outputs].sum(0) if bias.requires_grad else None)
         for adapter in self.adapters:

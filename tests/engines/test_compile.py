@@ -10,7 +10,7 @@ import torch
 from launches import noting_launches
 
 import helpers
-from helpers.engines.fp8_tensors import Forms, RowScales
+from helpers.engines.fp8_tensors import Forms, Fp8, RowScales
 from helpers.engines.launch import Launcher
 
 triton = pytest.importorskip("triton", reason="needs Triton, which PyTorch installs only on Linux")
@@ -34,11 +34,11 @@ def run_the_llama_operations():
     forms, table = Forms(True, True, True), torch.zeros(1, 16, 64)
     weight = ops.cast_weights([x.float()] * 3)
     scales = RowScales(weight.inverse_scale, weight.inverse_scale.max())
-    ops.transposed_weights([x.float()] * 3, scales.each)
+    ops.transpose([x.float()] * 3, scales.each)
     ops.cast(x, forms)
     ops.cast_gradient(x, forms, scales)
-    ops.transpose(ops.cast_tokens(x).data)
-    ops.dropout_backward(ops.dropout(x, 3, 0.05, 7), x, 0.05, 7)
+    ops.transpose([ops.cast_tokens(x).data], None)
+    ops.dropout_backward(ops.dropout(x, 3, 0.05, seed := torch.tensor(7)), x, 0.05, seed)
     normed, norm = ops.rms_norm(x, torch.zeros(2048), 1e-5, forms)
     ops.rebuild_rms_norm(norm, scale := normed.rows.inverse_scale.max(), forms, x.dtype)
     ops.norm_backward(x, x, norm)
@@ -46,7 +46,9 @@ def run_the_llama_operations():
     ops.swiglu_backward(hidden, saved, scale, forms, forms, scales)
     qkv = ops.rotate(x.new_zeros(1, 16, 48, 64), [32, 8, 8], table, table)
     ops.rotate_backward(*qkv, table, table)
-    ops.cross_entropy(hidden, torch.zeros(16, dtype=torch.int64), forms)
+    for grad in None, hidden, Fp8(codes := hidden.to(ops.E5M2), scale):
+        ops.cross_entropy(hidden, torch.zeros(16, dtype=torch.int64), grad)
+    ops.transpose([codes], None)
 
 
 def run_the_relatives_operations():

@@ -2,9 +2,11 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from graph_checks import GraphChecks
 from llama_checks import (
     FAMILIES,
     FusedChecks,
@@ -22,7 +24,7 @@ from helpers.analysis.measure import kernels, relative_error
 from helpers.engines.fp8_tensors import Forms, Fp8, RowScales
 from helpers.llama import emulated_ops as twin
 from helpers.llama.attention import Packed, attend_packed
-from helpers.llama.replay import REPLAYS
+from helpers.llama.decoding_graphs import REPLAYS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.fused]
 ALL = Forms(True, True, True)
@@ -83,7 +85,7 @@ class TestOperations:
             parts[0].requires_grad_(count == 2)
             weight = ops.cast_weights(parts[:count])
             assert_same(weight, twin.cast_weights(parts[:count]))
-            assert_same(ops.transposed_weights(parts[:count], weight.inverse_scale), weight.data.T)
+            assert_same(ops.transpose(parts[:count], weight.inverse_scale), weight.data.T)
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
     def test_a_matmul_applies_each_row_s_scale(self, ops, height, width, dtype):
@@ -99,7 +101,8 @@ class TestOperations:
 
     def test_transpose(self, ops, height, width):
         codes = ops.cast_tokens(draw(16 * height, width)).data
-        assert_same(ops.transpose(codes), twin.transpose(codes))
+        for each in codes, draw(16 * height, width).to(ops.E5M2):
+            assert_same(*(o.transpose([each], None) for o in (ops, twin)))
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     def test_token_scales(self, ops, height, width, dtype):
@@ -112,7 +115,8 @@ class TestOperations:
 
     @pytest.mark.parametrize("count", [1, 3])
     def test_dropout(self, ops, height, width, count):
-        x, grad, seed = draw(height, width), draw(height, count * width), 2**31 - 3
+        x, grad = draw(height, width), draw(height, count * width)
+        seed = torch.tensor(2**31 - 3, device="cuda")
         assert_same(*(o.dropout(x, count, 0.3, seed) for o in (ops, twin)))
         ops.dropout_backward(grad, got := x.clone(), 0.3, seed)
         twin.dropout_backward(grad, expected := x.clone(), 0.3, seed)
@@ -162,12 +166,18 @@ class TestOperations:
     def test_cross_entropy(self, ops, height, width):
         logits, labels = draw(height, width), torch.randint(width, (height,), device="cuda")
         labels[1::3] = -100
-        (loss, grad), (exact, expected) = (
-            o.cross_entropy(logits.clone(), labels, ALL) for o in (ops, twin)
+        scale = torch.tensor(2.0**-15, device="cuda")
+        grads = [Fp8(torch.empty_like(logits, dtype=o.E5M2), scale) for o in (ops, twin)]
+        (losses, excess), (exact, _) = map(
+            lambda o, grad: o.cross_entropy(logits, labels, grad), (ops, twin), grads
         )
-        assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
-        assert_same(grad[:2], expected[:2], 0.005)
-        assert relative_error(grad.plain, expected.plain) < 1e-3
+        torch.testing.assert_close(losses, exact, rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(excess, grads[0].data.float().sum(1) * scale)
+        assert_same(*grads, 0.005)
+        assert torch.equal(ops.cross_entropy(logits, labels, None)[0], losses)
+        twin.cross_entropy(logits, labels, expected := torch.empty_like(logits))
+        assert torch.equal(ops.cross_entropy(logits, labels, logits)[0], losses)
+        assert relative_error(logits, expected) < 1e-3
 
 
 def rotary_tables(count, width):
@@ -226,8 +236,8 @@ def test_swiglu_keeps_a_token_in_registers(ops, width, gelu, monkeypatch):
 @pytest.mark.parametrize("window", [None, 1, 5, 500])
 @pytest.mark.parametrize("size", [16, 64, 256])
 def test_packed_attention_is_each_sequence_s_own(size, window):
-    edges = [0, 1, 140, 177]
-    packed = Packed(edges, torch.tensor(edges, dtype=torch.int32, device="cuda"), 139)
+    starts = torch.tensor([0, 0, 1, 140, 177, 177], dtype=torch.int32, device="cuda")
+    packed = Packed([1, 139, 37], starts, 1024)
     *qkv, grad = (torch.randn(177, heads, size, device="cuda") for heads in (6, 2, 2, 6))
 
     def results(dtype):  # FP32 has no flash kernel, and takes the sequences in turn
@@ -242,6 +252,50 @@ def test_packed_attention_is_each_sequence_s_own(size, window):
 
 class TestFused(FusedChecks):
     device = "cuda"
+
+
+class TestGraphs(GraphChecks):
+    device = "cuda"
+
+
+def test_the_graphs_memory_is_counted_and_ends_with_the_conversion():
+    def in_pools(key):
+        gc.collect()
+        torch.cuda.empty_cache()
+        segments = torch.cuda.memory_snapshot()
+        return sum(each[key] for each in segments if each["segment_pool_id"] != (0, 0))
+
+    before = [in_pools(key) for key in ("total_size", "allocated_size")]
+    model = fused(small(device="cuda", intermediate_size=16384, use_cache=False))
+    for length in 100, 900, 300, 2000:
+        loss_and_grads(model, tokens("cuda", (2, length)))
+    held = in_pools("total_size") - before[0]
+    assert held > 2**28 and in_pools("allocated_size") - before[1] > 0.95 * held
+    helpers.convert(model, "fp32")
+    assert in_pools("total_size") - before[0] < 0.2 * held
+
+
+def test_graphs_are_captured_when_the_cache_has_filled_the_gpu(monkeypatch):
+    model, cached = fused(small(device="cuda", use_cache=False)), torch.empty(2**28, device="cuda")
+    del cached
+    before = torch.cuda.memory_reserved()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1, 100))
+    loss_and_grads(model, tokens("cuda", (1, 555)))
+    assert torch.cuda.memory_reserved() < before - 2**29
+
+
+def test_generating_and_training_take_turns_in_one_pool_from_any_thread_and_stream():
+    model, ids = fused(small(device="cuda", use_cache=False)), tokens("cuda")
+    logits, grads = one_token_at_a_time(model, ids[:, :4]), loss_and_grads(model, ids)[1]
+
+    def on_a_new_stream():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [one_token_at_a_time(model, ids[:, :4]).cpu() for _ in range(10)]
+
+    with ThreadPoolExecutor() as threads:
+        generated = threads.submit(on_a_new_stream)
+        assert all(worst(loss_and_grads(model, ids)[1], grads) == 0 for _ in range(10))
+    assert all(torch.equal(each, logits.cpu()) for each in generated.result())
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "lora"])
