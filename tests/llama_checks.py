@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from run_checks import LOOPBACK, ROOT, output_of, torchrun
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import helpers
 from helpers.analysis.measure import relative_error, saved_tensors
@@ -175,7 +176,9 @@ def worst(grads, expected):
 
 def assert_follows(model, plain, ids, **inputs):
     """A gradient passes a dozen FP8 roundings of 3% to 7% each. A fault costs 50% or more."""
-    (loss, grads), (exact, expected) = (loss_and_grads(m, ids, **inputs) for m in (model, plain))
+    loss, grads = loss_and_grads(model, ids, **inputs)
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN can give NaN for padding that attends to nothing
+        exact, expected = loss_and_grads(plain, ids, **inputs)
     assert loss == pytest.approx(exact, rel=3e-3)
     # The worst gradient is 0.18 off on average over batches, or 0.25 behind norms of Q and K.
     assert worst(grads, expected) < 0.35
@@ -207,7 +210,8 @@ class FusedChecks:
         assert tower and all("vision tower" in why for why in tower)
         assert model(ids, **inputs).logits is None
         # A dozen tokens give a tower's small tensors too few terms, so it is judged as a whole.
-        both = [loss_and_grads(each, ids, **inputs)[1] for each in (model, plain)]
+        with sdpa_kernel(SDPBackend.MATH):
+            both = [loss_and_grads(each, ids, **inputs)[1] for each in (model, plain)]
         seen = [n for n, grad in both[1].items() if "vision" in n and grad is not None]
         assert relative_error(*(torch.cat([g[n].flatten() for n in seen]) for g in both)) < 0.3
         for each in model, plain:
@@ -350,6 +354,42 @@ class FusedChecks:
             total += loss.item()
         assert total == pytest.approx(whole, rel=1e-3)
         assert worst({n: w.grad for n, w in model.named_parameters()}, expected) < 0.1
+
+    @pytest.mark.parametrize("family", ["llama", "qwen2"])
+    def test_a_matmul_adds_to_a_gradient_only_if_no_one_would_see_it(self, family, monkeypatch):
+        from helpers.llama import ops_for
+
+        model = fused(small(family, self.device, use_cache=False))
+        ops, added = ops_for(model.lm_head.engine, ids := tokens(self.device)), []
+        add_matmul, weights = ops.add_matmul, dict(model.named_parameters())
+        monkeypatch.setattr(ops, "add_matmul", lambda *a: added.append(add_matmul(*a)))
+        once = {name: grad.clone() for name, grad in loss_and_grads(model, ids)[1].items()}
+
+        def loss():
+            with mixed(self.device):
+                return model(ids, labels=ids).loss
+
+        def has(times):
+            return worst({name: w.grad / times for name, w in weights.items()}, once) < 1e-3
+
+        assert not added
+        loss().backward()
+        assert len(added) == 2 * 7 + 1 and has(2)
+        apart = torch.autograd.grad(loss(), [*weights.values()])
+        assert worst(dict(zip(weights, apart, strict=True)), once) < 1e-3
+        (0 * loss()).backward()
+        loss().backward(inputs=[norm := model.model.layers[0].input_layernorm.weight])
+        norm.grad -= once["model.layers.0.input_layernorm.weight"]
+        assert has(2)
+        hooks = [weight.register_hook(lambda grad: 3 * grad) for weight in weights.values()]
+        loss().backward()
+        assert has(5)
+        seen = []
+        for hook, weight in zip(hooks, weights.values(), strict=True):
+            hook.remove()
+            weight.register_post_accumulate_grad_hook(seen.append)
+        loss().backward()
+        assert has(6) and len(seen) == len(weights)
 
     @pytest.mark.parametrize("reentrant", [False, True])
     @pytest.mark.parametrize("lora", [False, True])

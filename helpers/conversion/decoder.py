@@ -107,7 +107,7 @@ class ChunkedHead(Fp8Module):
         dtype = compute_dtype(input)  # FP16 cannot hold a gradient that is summed over tokens
         x = input.flatten(0, -2).to(torch.float32 if dtype == torch.float16 else dtype)
         labels, ops = labels.to(x.device).flatten().contiguous(), ops_for(self.engine, x)
-        head = Head(ops, fp8_logits, fp8_grads)
+        head = Head(ops, self.weight, fp8_logits, fp8_grads)
         weight = self.weight if tied is None else tied
         with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
             return HeadLoss.apply(x, weight, labels, head, torch.is_grad_enabled())

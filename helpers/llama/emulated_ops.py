@@ -64,6 +64,10 @@ def matmul(a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tens
     return (product * a.inverse_scale * b.inverse_scale.view(1, -1)).to(dtype)
 
 
+def add_matmul(total: Tensor, a: Fp8, b: Fp8) -> None:
+    total += matmul(a, b, torch.float32)
+
+
 def cast(x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
     scale = power_of_two_scale(amax(x), "e4m3") if scale is None else scale
     return operand(x, scale, "e4m3", forms, x.dtype)

@@ -31,7 +31,7 @@ CHUNK = 4096
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
 # Launch shapes, tuned on an H100.
 CAST, STREAM, LOGITS = Tile(128, 128, 8), Tile(16, 512, 4), Tile(1, 8192, 8)
-SWIGLU_BACKWARD, DROPOUT = Tile(32, 128, 4), Tile(8, 512, 4)
+SWIGLU_BACKWARD, DROPOUT, MATMUL = Tile(32, 128, 4), Tile(8, 512, 4), Tile(128, 128, 8)
 TOKENS = 4096, 4  # for `whole_rows`
 WIDEST_TOKEN = 16384  # whose gate and up fit in a program's registers
 NO_NORMS = (None,) * 7  # for the rotation's kernel
@@ -86,6 +86,10 @@ def operand(
 
 def floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
+
+
+def add_matmul(total: Tensor, a: Fp8, b: Fp8) -> None:
+    by_tiles(kernels.add_matmul, MATMUL, total.shape, total, *a, *b, a.data.shape[1])
 
 
 def measure(x: Tensor, dtype: torch.dtype, token_scale: Tensor | None = None) -> Tensor:

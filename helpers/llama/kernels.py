@@ -166,6 +166,24 @@ def cast_weights(
     tl.store(out + row * width + column, rounded(value * tl.div_rn(1.0, scale), E4M3), inside)
 
 
+@kernel
+def add_matmul(
+    total, a, a_scale, b, b_scale, length, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """total += a @ b.T. As in cuBLAS, the tensor core's sum moves into FP32 every 128 terms."""
+    row, column = tile(width, ROWS, COLUMNS)
+    term, product = tl.arange(0, 128), tl.zeros((ROWS, COLUMNS), tl.float32)
+    a += tl.where(row < height, row, 0) * length + term[None, :]
+    b += tl.where(column < width, column, 0) * length + term[:, None]
+    scale = tl.load(a_scale) * tl.load(b_scale)
+    for first in range(0, length, 128):
+        left = tl.load(a + first, term[None, :] < length - first, 0.0)
+        right = tl.load(b + first, term[:, None] < length - first, 0.0)
+        product += tl.dot(left, right) * scale  # scaled here, or Triton would join the two sums
+    total, inside = total + row * width + column, (row < height) & (column < width)
+    tl.store(total, tl.load(total, inside) + product, inside)
+
+
 @triton.jit
 def hashed(x):
     x = (x ^ (x >> 16)) * 0x45D9F3B

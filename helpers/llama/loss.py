@@ -11,8 +11,8 @@ their error, so they have a switch of their own.
 # `Forms` decides which parts of an `Operand` are None, and mypy cannot follow that.
 # mypy: no-strict-optional
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 from helpers.engines.derivatives import refuse_second_derivative
 from helpers.engines.fp8_tensors import Forms, Fp8, constant
 from helpers.llama.ops import Ops
+from helpers.llama.projection import running_total
 
 
 @dataclass
@@ -28,16 +29,20 @@ class Head:
     """The head's weight, in the forms that its three matmuls read."""
 
     ops: Ops
+    weight: Tensor
     fp8_logits: bool
     fp8_grads: bool
 
-    def prepare(self, weight: Tensor, dtype: torch.dtype, needs: list[bool]) -> None:
+    def prepare(self, dtype: torch.dtype, needs: list[bool]) -> None:
         """`needs` says which gradients are wanted: the input's, and the weight's."""
-        self.needs, self.plain = needs, weight if self.fp8_logits else weight.to(dtype)
+        self.needs, self.plain = needs, self.weight if self.fp8_logits else self.weight.to(dtype)
         if self.fp8_logits:
-            self.rows = self.ops.cast_weights([weight])
-        if self.fp8_grads and needs[0]:  # this copy has one scale: no logit is computed from it
-            self.columns = self.ops.cast(self.plain, Forms(columns=True)).columns
+            self.rows = self.ops.cast_weights([self.weight])
+
+    @cached_property
+    def columns(self) -> Fp8:
+        """This copy has one scale, since no logit is computed from it."""
+        return self.ops.cast(self.plain, Forms(columns=True)).columns
 
     def logits(self, x: Tensor) -> Tensor:
         if not self.fp8_logits:
@@ -55,7 +60,7 @@ class Head:
         )
 
     def fp8_chunk(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """The same, but the weight's gradient comes as the two operands of its matmul."""
+        """The same, but in place of the weight's gradient come the arguments of `operands`."""
         ops, (needs_x, needs_weight), d_x = self.ops, self.needs, None
         scale = constant(2.0**-15, x.device)  # no probability exceeds 1
         codes = x.new_empty((len(x), len(self.plain)), dtype=ops.E5M2)
@@ -70,10 +75,12 @@ class Head:
             # excess mostly has one sign, and the rows of a trained head have much in common. So it
             # would push every token the same way. We take it off the label's entry.
             d_x.addcmul_(self.plain[labels.clamp(min=0)], excess[:, None], value=-1)
-        if not needs_weight:
-            return losses.sum(), d_x, []
-        x8 = ops.cast(x, Forms(columns=True)).columns
-        return losses.sum(), d_x, [ops.transpose([codes], None), scale, *x8]
+        return losses.sum(), d_x, [codes, x, scale] if needs_weight else []
+
+
+def operands(ops: Ops, codes: Tensor, x: Tensor, scale: Tensor) -> tuple[Fp8, Fp8]:
+    """Of the matmul that gives the weight's gradient, from the logits' gradient and the input."""
+    return Fp8(ops.transpose([codes], None), scale), ops.cast(x, Forms(columns=True)).columns
 
 
 def added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
@@ -83,10 +90,6 @@ def added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
 def times(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Without an axis, the factor would first be rounded to x's dtype."""
     return torch.mul(x, factor[None], out=torch.empty_like(x, dtype=dtype))
-
-
-def product(ops: Ops, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return ops.matmul(Fp8(*operands[:2]), Fp8(*operands[2:]), dtype)
 
 
 class HeadLoss(torch.autograd.Function):
@@ -100,12 +103,14 @@ class HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, head: Head, learning: bool
     ) -> Tensor:
-        head.prepare(weight, x.dtype, [learning and need for need in ctx.needs_input_grad[:2]])
-        total, d_x, d_weight = x.new_zeros((), dtype=torch.float32), [], None
+        head.prepare(x.dtype, [learning and need for need in ctx.needs_input_grad[:2]])
+        ops, total, d_x, d_weight = head.ops, x.new_zeros((), dtype=torch.float32), [], None
         waiting: list[Tensor] = []
-        for chunk in zip(x.split(head.ops.CHUNK), labels.split(head.ops.CHUNK), strict=True):
+        for chunk in zip(x.split(ops.CHUNK), labels.split(ops.CHUNK), strict=True):
             if waiting:
-                d_weight, waiting = added(d_weight, product(head.ops, waiting, x.dtype)), []
+                pair, waiting = operands(ops, *waiting), []
+                d_weight = added(d_weight, ops.matmul(*pair, x.dtype))
+                del pair
             if head.fp8_grads and any(head.needs):
                 loss, d_rows, waiting = head.fp8_chunk(*chunk)
             else:
@@ -113,18 +118,22 @@ class HeadLoss(torch.autograd.Function):
                 d_weight, part = added(d_weight, part), None  # it is as large as the weight
             total += loss
             d_x.append(d_rows)
-        ctx.ops, ctx.dtype = head.ops, weight.dtype
+        ctx.ops, ctx.weight = ops, head.weight
         ctx.save_for_backward(torch.cat(d_x) if head.needs[0] else None, d_weight, *waiting)
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        (d_x, earlier, *waiting), dtype, d_weight = ctx.saved_tensors, ctx.dtype, None
+        (d_x, earlier, *waiting), dtype, d_weight = ctx.saved_tensors, ctx.weight.dtype, None
         if waiting:
-            waiting[1] = waiting[1] * factor
-            d_weight = product(ctx.ops, waiting, dtype)
-            d_weight = d_weight if earlier is None else d_weight.addcmul_(earlier, factor)
+            pair = operands(ctx.ops, waiting[0], waiting[1], waiting[2] * factor)
+            if earlier is not None:
+                d_weight = ctx.ops.matmul(*pair, dtype).addcmul_(earlier, factor)
+            elif (total := running_total(ctx.weight)) is not None:
+                ctx.ops.add_matmul(total, *pair)
+            else:
+                d_weight = ctx.ops.matmul(*pair, dtype)
         elif earlier is not None:
             d_weight = times(earlier, factor, dtype)
         return None if d_x is None else times(d_x, factor, d_x.dtype), d_weight, None, None, None
@@ -140,11 +149,15 @@ class TiedLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(ids)
-        ctx.padding = padding  # the one row that the lookup must not train
+        ctx.set_materialize_grads(False)
+        ctx.weight, ctx.padding = weight, padding  # the one row that the lookup must not train
         return weight[ids], weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, d_rows: Tensor, d_weight: Tensor) -> tuple[Tensor | None, ...]:
-        (ids,) = ctx.saved_tensors
+    def backward(ctx: Any, d_rows: Tensor, d_weight: Tensor | None) -> tuple[Tensor | None, ...]:
+        (ids,), total = ctx.saved_tensors, d_weight
+        if total is None and (total := running_total(ctx.weight)) is None:
+            total = d_weight = torch.zeros_like(ctx.weight)
         d_rows = d_rows.masked_fill((ids == ctx.padding)[..., None], 0)
-        return None, d_weight.index_put_((ids,), d_rows, accumulate=True), None
+        total.index_put_((ids,), d_rows, accumulate=True)
+        return None, d_weight, None

@@ -18,6 +18,9 @@ class Ops(Protocol):
     def matmul(self, a: Fp8, b: Fp8, dtype: torch.dtype, fast_accum: bool = False) -> Tensor:
         """a @ b.T. `fast_accum` allows a faster and less exact sum."""
 
+    def add_matmul(self, total: Tensor, a: Fp8, b: Fp8) -> None:
+        """total += a @ b.T, where a and b have one scale each."""
+
     def cast(self, x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
         """E4M3 under one scale: its own, unless it is given."""
 

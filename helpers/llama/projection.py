@@ -14,6 +14,8 @@ from helpers.engines.fp8_tensors import Forms, Fp8, Operand, RowScales, constant
 from helpers.llama.lora import adapters_of, base_of, stacks
 from helpers.llama.ops import Ops
 
+SHORT = 4096  # tokens. With more, cuBLAS's matmul and an addition are faster than `add_matmul`
+
 
 class Storable(Protocol):
     weight: Tensor
@@ -39,6 +41,20 @@ def joined(parts: list[Tensor], share: bool, shape: tuple[int, int]) -> Tensor:
         for part, place in zip(parts, out.split([*map(len, parts)]), strict=True) if share else ():
             part.data = place
     return out.view(shape)
+
+
+def running_total(weight: Tensor) -> Tensor | None:
+    """Inside backward: the weight's `.grad`, if autograd would only add the next gradient to it.
+
+    With a short batch, that addition takes longer than the gradient's matmul, which can do it on
+    the way. A hook, `autograd.grad` and other ranks all need the gradient by itself.
+    """
+    total = weight.grad if weight.is_leaf and weight.requires_grad else None
+    if type(total) is not Tensor or total.is_sparse or not total.is_contiguous():
+        return None
+    hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return total if alone and not hooked and torch.autograd._is_checkpoint_valid() else None
 
 
 @functools.cache
@@ -100,8 +116,13 @@ class Projection:
             return self.ops.transpose([self.stored_codes()], None, out)
         return self.ops.transpose(self.weights, scales, out)
 
-    def weight_grads(self, grad: Fp8, x: Fp8) -> Sequence[Tensor]:
-        """G.T @ X, from the transposes of both."""
+    def weight_grads(self, grad: Fp8, x: Fp8) -> Sequence[Tensor | None]:
+        """G.T @ X, from the transposes of both. None stands for one that is in `.grad` already."""
+        totals = [*map(running_total, self.weights)]
+        if x.data.shape[1] <= SHORT and all(total is not None for total in totals):
+            for total, rows in zip(totals, grad.data.split_with_sizes(self.heights), strict=True):
+                self.ops.add_matmul(total, Fp8(rows, grad.inverse_scale), x)
+            return [None] * len(totals)
         dtype = next(weight.dtype for weight in self.weights if weight.requires_grad)
         whole = self.ops.matmul(grad, x, dtype)
         return whole.split_with_sizes(self.heights) if len(self.heights) > 1 else [whole]

@@ -163,13 +163,15 @@ class Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, parts: Parts, *tensors: Tensor) -> Tensor:
         ctx.parts, count = (step, parts), len(step.inputs)
+        out, kept = torch.empty_like(step.out), step.kept[0].new_empty(sum(step.sizes))
         with step.pool.turn():
             copy_each(step.inputs, tensors[:count])
             for projection, weight in zip(parts.projections, step.weights, strict=True):
                 projection.weight(weight)
             step.forward.replay()
-            ctx.save_for_backward(torch.cat(step.kept), *tensors[count:])
-            return step.out.clone()
+            copy_each([out, *kept.split_with_sizes(step.sizes)], [step.out, *step.kept])
+        ctx.save_for_backward(kept, *tensors[count:])
+        return out
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> Grads:

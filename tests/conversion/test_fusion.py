@@ -403,7 +403,7 @@ def test_what_the_head_s_rows_have_in_common_gets_no_gradient():
     torch.manual_seed(0)
     x, labels = torch.randn(512, 32, requires_grad=True), torch.randint(256, (512,))
     weight = (0.3 * torch.randn(256, 32)).index_fill(1, torch.tensor(0), 4.0)
-    head = Head(emulated_ops, fp8_logits=False, fp8_grads=True)
+    head = Head(emulated_ops, weight, fp8_logits=False, fp8_grads=True)
     HeadLoss.apply(x, weight, labels, head, True).backward()
     assert x.grad[:, 0].abs().max() < 1e-4 < x.grad[:, 1].abs().mean()
 

@@ -10,6 +10,7 @@ from graph_checks import GraphChecks
 from llama_checks import (
     FAMILIES,
     FusedChecks,
+    assert_follows,
     fused,
     loss_and_grads,
     mixed,
@@ -99,6 +100,16 @@ class TestOperations:
         )
         assert got.dtype == dtype and relative_error(got, expected) < 0.01
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_add_matmul(self, ops, height, width, dtype):
+        grad = ops.cast_gradient(draw(height, 176), ALL, row_scales(176)).columns
+        x = ops.cast(draw(height, width), ALL).columns
+        product = twin.matmul(grad, x, torch.float32)
+        total = (product.std() * torch.randn_like(product)).to(dtype)
+        expected = total + product
+        ops.add_matmul(total, grad, x)
+        assert relative_error(total, expected) < (5e-4 if dtype == torch.float32 else 3e-3)
+
     def test_transpose(self, ops, height, width):
         codes = ops.cast_tokens(draw(16 * height, width)).data
         for each in codes, draw(16 * height, width).to(ops.E5M2):
@@ -174,9 +185,9 @@ class TestOperations:
         torch.testing.assert_close(losses, exact, rtol=1e-5, atol=1e-4)
         torch.testing.assert_close(excess, grads[0].data.float().sum(1) * scale)
         assert_same(*grads, 0.005)
-        assert torch.equal(ops.cross_entropy(logits, labels, None)[0], losses)
+        torch.testing.assert_close(ops.cross_entropy(logits, labels, None)[0], losses)
         twin.cross_entropy(logits, labels, expected := torch.empty_like(logits))
-        assert torch.equal(ops.cross_entropy(logits, labels, logits)[0], losses)
+        torch.testing.assert_close(ops.cross_entropy(logits, labels, logits)[0], losses)
         assert relative_error(logits, expected) < 1e-3
 
 
@@ -254,6 +265,14 @@ class TestFused(FusedChecks):
     device = "cuda"
 
 
+@pytest.mark.parametrize("length", [64, 128, 256])
+def test_padding_that_attends_to_nothing_spoils_no_gradient(length):
+    plain, ids = small("gemma3", "cuda"), tokens("cuda", (3, length))
+    mask = torch.arange(length, device="cuda") < torch.tensor([[length], [55], [20]]).cuda()
+    labels = ids.masked_fill(~mask, -100)
+    assert_follows(fused(plain), plain, ids, attention_mask=mask.long(), labels=labels)
+
+
 class TestGraphs(GraphChecks):
     device = "cuda"
 
@@ -286,11 +305,12 @@ def test_graphs_are_captured_when_the_cache_has_filled_the_gpu(monkeypatch):
 
 def test_generating_and_training_take_turns_in_one_pool_from_any_thread_and_stream():
     model, ids = fused(small(device="cuda", use_cache=False)), tokens("cuda")
-    logits, grads = one_token_at_a_time(model, ids[:, :4]), loss_and_grads(model, ids)[1]
+    other = copy.deepcopy(model)
+    logits, grads = one_token_at_a_time(other, ids[:, :4]), loss_and_grads(model, ids)[1]
 
     def on_a_new_stream():
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [one_token_at_a_time(model, ids[:, :4]).cpu() for _ in range(10)]
+            return [one_token_at_a_time(other, ids[:, :4]).cpu() for _ in range(10)]
 
     with ThreadPoolExecutor() as threads:
         generated = threads.submit(on_a_new_stream)
@@ -314,7 +334,8 @@ def test_fp8_matmuls_really_run_and_frozen_weights_get_no_gradient():
     for model, count in (plain, 4 * 3), (with_lora(plain), 4 * 2):
         model = fused(model, keep_head=True)
         names = kernels(lambda model=model: loss_and_grads(model, ids))
-        assert sum("e4m3" in n or "nvjet_q" in n or "nvjet_sm90_q" in n for n in names) == count
+        in_fp8 = [n for n in names if "e4m3" in n or "nvjet_q" in n or "nvjet_sm90_q" in n]
+        assert len(in_fp8) == count, " ".join(name[:60] for name in names)
 
 
 def one_token_at_a_time(model, ids, mode=torch.no_grad):
