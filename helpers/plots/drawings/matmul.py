@@ -1,4 +1,4 @@
-"""Drawings of an FP8 matmul: its three uses, its tiles, and its scales."""
+"""Drawings of an FP8 matmul: its three uses, and its tiles."""
 
 from itertools import product
 
@@ -75,24 +75,4 @@ def tiles() -> None:
     sketch.arrow((2.17, 3.15), (2.65, 3.15))
     sketch.arrow((4.55, 3.15), (5, 3.15))
     sketch.arrow((6.07, 2.75), (6.07, 1.04))
-    plt.show()
-
-
-def scale_groups() -> None:
-    """A tensor with one scale, one per row, and one per block. An outlier's group is coloured."""
-    sketch = Sketch(7.2, 1.9, "An outlier (★) harms only the values that share its scale (orange)")
-    rows, columns, side, outlier = 4, 9, 0.24, (1, 4)
-    groups = {"per tensor": (rows, columns), "per row": (1, columns), "per block": (1, 3)}
-    for place, (name, (high, wide)) in enumerate(groups.items()):
-        left, top = 0.12 + 2.4 * place, 0.45
-        for row, column in product(range(rows), range(columns)):
-            at = left + (column + 0.5) * side, top + (row + 0.5) * side
-            sketch.text(at, "★" if (row, column) == outlier else "·", size=12)
-        for row, column in product(range(0, rows, high), range(0, columns, wide)):
-            at = left + (column + wide / 2) * side, top + (row + high / 2) * side
-            hit = row <= outlier[0] < row + high and column <= outlier[1] < column + wide
-            sketch.box(at, (wide * side - 0.05, high * side - 0.05), "", "fp8" if hit else "")
-        sketch.text((left + columns * side / 2, 0.23), f"one scale {name}", weight="bold")
-    key = "A dot is a value, and a box has one scale. A row is a token; a column is a channel."
-    sketch.text((0.12, 1.7), key, ha="left")
     plt.show()
