@@ -9,13 +9,18 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import FancyBboxPatch, Patch, Rectangle
 
-from helpers.analysis.measure import KERNEL_KINDS, kind_of
+from helpers.analysis.measure import kind_of
 from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, show, table
 from helpers.recorded import Result
 
 Row = Mapping[str, Any]
 
-KINDS = [kind for kind in KERNEL_KINDS if kind != "optimizer"]
+# The parts of a bar of kernel time. The first kind of each gives it its colour.
+PARTS = {
+    "matmuls": ("matmul",),
+    "norms, GELU and FP8 casts": ("GELU", "norm", "FP8 cast, transpose"),
+    "attention and the rest": ("attention", "other", "optimizer"),
+}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "uint8": "fp8"}
 
 
@@ -42,29 +47,15 @@ def steps_table(result: Result, precision: str) -> None:
     first, *rest = result["rows"]
     shown = [
         {
-            "step": row["step"],
+            "version": row["step"],
             "precision": row["precision"],
             "output error": row["output_error"],
             "gradient error": row["gradient_error"],
             "kernels": len(row["kernels"]),
-            "activations MiB": saved_mib(row),
-            "ms": row["graph_ms"],
         }
         for row in [first, *(row for row in rest if row["precision"] == precision)]
     ]
-    formats = {"output error": "{:.2%}", "gradient error": "{:.2%}", "activations MiB": "{:.0f}"}
-    table(shown, caption(result), formats | {"ms": "{:.1f}"})
-
-
-def kinds_table(result: Result, *cases: tuple[str, str]) -> None:
-    """The time of each kind of kernel, for each (step, precision)."""
-    shown = []
-    for step, precision in cases:
-        kernels = [(kind_of(name), us) for name, us in find(result, step, precision)["kernels"]]
-        times = {kind: sum(us for k, us in kernels if k == kind) / 1000 for kind in KINDS}
-        cells = {kind: f"{times[kind]:.2f}" for kind in KINDS if times[kind]}
-        shown.append({"step": step, "precision": precision} | cells)
-    table(shown, f"Milliseconds by kind of kernel, forward and backward. {caption(result)}")
+    table(shown, caption(result), {"output error": "{:.2%}", "gradient error": "{:.2%}"})
 
 
 def label_rows(ax: Axes, rows: Sequence[Row]) -> None:
@@ -87,32 +78,28 @@ def overview(result: Result) -> None:
     figure, ax = plt.subplots(figsize=(7.5, 3.7))
     times, colors = [row["graph_ms"] for row in rows], [COLORS[row["precision"]] for row in rows]
     ax.bar_label(ax.barh(range(len(rows)), times, color=colors), fmt="{:.1f}", padding=3)
-    ax.set_xlabel("forward and backward pass, from a CUDA graph (ms)")
+    ax.set_xlabel("GPU time of a forward and a backward pass (ms)")
     label_rows(ax, rows)
     figure.suptitle(f"The precision matters more than the module\n{heading(result)}")
     show()
 
 
-def timeline(result: Result) -> None:
-    """Every kernel in launch order, as long as it ran."""
+def time_by_kind(result: Result) -> None:
+    """The kernels' time, in the part that FP8 shortens, the part that fusion does, and the rest."""
     rows = key_rows(result)
     figure, ax = plt.subplots(figsize=(7.5, 3.2))
-    for y, row in enumerate(rows):
-        start = 0.0
-        for index, (name, microseconds) in enumerate(row["kernels"]):
-            if index == row["forward_kernels"]:
-                ax.plot([start, start], [y - 0.46, y + 0.46], color="black", linewidth=1.3)
-            color, ms = KERNEL_COLORS[kind_of(name)], microseconds / 1000
-            ax.barh(y, ms, 0.66, left=start, color=color, edgecolor="white", linewidth=0.3)
-            start += ms
-        ax.annotate(f"{start:.1f}", (start, y), (4, 0), textcoords="offset points", va="center")
+    starts = [0.0] * len(rows)
+    for part, kinds in PARTS.items():
+        times = [sum(us for k, us in row["kernels"] if kind_of(k) in kinds) / 1000 for row in rows]
+        color = KERNEL_COLORS[kinds[0]]
+        bars = ax.barh(range(len(rows)), times, 0.72, left=starts, color=color, label=part)
+        ink = "white" if "GELU" in kinds else "black"
+        ax.bar_label(bars, fmt="{:.1f}", label_type="center", color=ink)
+        starts = [start + ms for start, ms in zip(starts, times, strict=True)]
     label_rows(ax, rows)
-    ax.set_xlabel("kernel time (ms); the black tick ends the forward pass")
-    ax.use_sticky_edges = False
-    ax.set_xlim(0, 1.03 * ax.get_xlim()[1])
-    handles = [Patch(color=KERNEL_COLORS[kind], label=kind) for kind in KINDS]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
-    figure.suptitle(f"FP8 shortens the matmuls, and adds casts\n{heading(result)}")
+    ax.set_xlabel("kernel time, forward and backward (ms)")
+    figure.legend(loc="outside lower center", ncols=len(PARTS))
+    figure.suptitle(f"FP8 shortens the matmuls, and fusion shortens the casts\n{heading(result)}")
     show()
 
 
@@ -183,7 +170,7 @@ def dataflow() -> None:
         Patch(fill=False, edgecolor=COLORS["bf16"], linestyle="--", label="removed by fusion"),
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
-    figure.suptitle("Fusion removes two tensors from the MLP (bars: bytes for each value of x)")
+    figure.suptitle("Fusion removes two tensors from the MLP (numbers: bytes per value of x)")
     show()
 
 
@@ -209,14 +196,17 @@ def draw_tensor(ax: Axes, x: int, size: int, precision: str, fate: str) -> None:
 def influence_maps(maps: Mapping[str, Sequence[Sequence[bool]]], label: str) -> None:
     figure, axes = plt.subplots(1, len(maps), figsize=(9, 3.3), sharey=True, squeeze=False)
     colors = ListedColormap(["#EEEEEE", NEUTRALS[1]])
-    for ax, (title, moved) in zip(axes[0], maps.items(), strict=True):
+    titles = {"bshd": 'attn_input_format="bshd"', "sbhd": 'the default, "sbhd"'}
+    for ax, (layout, moved) in zip(axes[0], maps.items(), strict=True):
         ax.pcolormesh(moved, cmap=colors, vmin=0, vmax=1, edgecolor="white", linewidth=1)
         ax.plot(5.5, 2.5, "*", color="white", markersize=11)
-        ax.set(title=title, xlabel="position in the sequence", ylim=(len(moved), 0), aspect=1)
+        ax.set(xlabel="position in the sequence", ylim=(len(moved), 0), aspect=1)
+        ax.set_title(titles[layout])
         ax.set_xticks([x + 0.5 for x in range(0, 16, 5)], [str(x) for x in range(0, 16, 5)])
         ax.set_yticks([y + 0.5 for y in range(len(moved))], [str(y) for y in range(len(moved))])
         ax.tick_params(length=0)
         ax.spines[:].set_visible(False)
     axes[0, 0].set_ylabel("sequence in the batch")
-    figure.suptitle(f"With the default layout, the starred token changes other sequences\n{label}")
+    point = "With the default layout, the starred token changes other sequences"
+    figure.suptitle(f"{point}\nte.TransformerLayer in BF16; {label}")
     show()
