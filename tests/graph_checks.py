@@ -1,20 +1,23 @@
 """A layer that replays from CUDA graphs gives exactly what its launches give."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 from llama_checks import FAMILIES, fused, mixed, padded, small, tokens, with_lora, worst
+from peft import LoraConfig
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from helpers.hub import enable_checkpointing
-from helpers.llama import training_graphs
+from helpers.llama import call, training_graphs
 from helpers.llama.training_graphs import USERS
 
 
 @contextmanager
 def launched():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training_graphs, "pay_off", lambda x: False)
+        patch.setattr(call, "has_flash", lambda *_: False)
         yield
 
 
@@ -40,7 +43,7 @@ class GraphChecks:
             expected = results()
         assert model.get_decoder().layers[0] not in USERS
         assert worst(results(), expected) < 1e-6
-        assert all(USERS[layer] for layer in model.get_decoder().layers)
+        assert all(USERS[layer][-1] for layer in model.get_decoder().layers)
 
     def accumulate(self, model):
         for seed, shape in enumerate([(3, 37), (3, 37), (8, 60), (1, 9), (3, 37)]):
@@ -113,5 +116,41 @@ class GraphChecks:
             self.loss(model, seed).backward()
         with mixed(self.device):
             model((inputs := padded(self.device)).pop("ids"), **inputs)
-        first, second = (USERS[layer] for layer in model.model.layers)
+        (first,), (second,) = (USERS[layer] for layer in model.model.layers)
         assert first is second and len(first) == 1
+
+    def test_deterministic_mode_does_not_erase_the_inputs(self):
+        model = fused(small(device=self.device, use_cache=False))
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            self.assert_as_launched(model, lambda: self.accumulate(model))
+            assert torch.utils.deterministic.fill_uninitialized_memory
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    def test_selective_checkpointing_never_sees_a_capture(self):
+        model, aten = fused(small(device=self.device, use_cache=False)), torch.ops.aten
+        saved = aten._flash_attention_forward, aten._scaled_dot_product_flash_attention_for_cpu
+        keep = partial(create_selective_checkpoint_contexts, [op.default for op in saved])
+
+        def work():  # the longer batch drops the first one's graphs, before they run again
+            options = {"use_reentrant": False, "context_fn": keep}
+            shapes = (3, 37), (60, 60)
+            sum(checkpoint(self.loss, model, 0, shape, **options) for shape in shapes).backward()
+
+        self.assert_as_launched(model, work)
+
+    def test_a_longer_batch_drops_all_graphs_and_a_switch_of_adapters_drops_none(self):
+        settings = {"target_modules": ["v_proj"], "layers_to_transform": [1]}
+        plain = with_lora(small(device=self.device, use_cache=False), **settings)
+        plain.add_adapter("other", LoraConfig(r=4, target_modules=["q_proj"]))
+        model, found = fused(plain), []
+        training_graphs.drop_graphs(model.device)
+        for shape in (3, 37), (3, 37), (60, 60):
+            for name in "default", "other":
+                model.set_adapter(name)
+                self.loss(model, 0, shape).backward()
+            used = (steps for layer in model.get_decoder().layers for steps in USERS[layer])
+            found.append({step for steps in used for step in steps.values()})
+        assert len(found[0]) == 3 and found[0] == found[1] and not found[1] & found[2]
+        assert not any(layer in USERS for layer in model.cpu().get_decoder().layers)

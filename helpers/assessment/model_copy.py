@@ -23,6 +23,7 @@ from helpers.conversion.roles import is_linear
 from helpers.conversion.whole import mark_whole_models
 from helpers.errors import SettingError
 from helpers.hardware.machine import detect
+from helpers.llama.training_graphs import drop_graphs
 from helpers.numerics.recipes import Recipe
 from helpers.randomness import all_random_state_private
 
@@ -119,6 +120,7 @@ class ModelCopy:
         self.fusion, self.device = fusion, next(model.parameters()).device
         on_gpu = self.device.type == "cuda"
         self.native_bf16 = on_gpu and detect().has_bf16
+        drop_graphs(self.device)  # or a fused copy would work in the original's pool
         gc.collect()  # or garbage would count as memory that others hold
         self.others_bytes = torch.cuda.memory_allocated(self.device) if on_gpu else 0
         self.can_widen = True

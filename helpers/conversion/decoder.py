@@ -71,6 +71,10 @@ class FusedLayer(Fp8Module):
         REPLAYS.pop(self, None)
         USERS.pop(self, None)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.before_restoring()  # a model that leaves the GPU must leave no graphs there
+        return super()._apply(*args, **kwargs)
+
     def extra_repr(self) -> str:
         return f"fused in FP8, engine={self.engine}"
 

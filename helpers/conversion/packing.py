@@ -18,7 +18,7 @@ from helpers.conversion import user_code
 from helpers.conversion.mixins import is_sharded
 from helpers.families import family_of, head_layers, inherited, part
 from helpers.llama.attention import Packed, backend_is_open
-from helpers.llama.training_graphs import bucket
+from helpers.llama.training_graphs import MOST_TOKENS, bucket, has_graphs
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -84,10 +84,6 @@ def may_pack(model: PreTrainedModel, inputs: dict[str, Any], fused: type[nn.Modu
     )
 
 
-def has_graphs(model: PreTrainedModel) -> bool:
-    return model.base_model.layers[0].engine != "emulated" and model.device.type == "cuda"
-
-
 def packed(
     model: PreTrainedModel, inputs: dict[str, Any], targets: Tensor
 ) -> tuple[dict[str, Any], Tensor]:
@@ -117,7 +113,8 @@ def packed(
         [end - start for start, end in pairwise(edges)],
         real.flatten().nonzero()[:, 0],
     )
-    filler, sizes, longest = bucket(lengths) if has_graphs(model) else (0, lengths, max(lengths))
+    bucketed = edges[-1] <= MOST_TOKENS and has_graphs(model.base_model.layers[0].engine, ids)
+    filler, sizes, longest = bucket(lengths) if bucketed else (0, lengths, max(lengths))
 
     def sent(values: Tensor) -> Tensor:
         return values.to(ids.device, non_blocking=ids.is_cuda)
@@ -132,6 +129,6 @@ def packed(
         "attention_mask": ids.new_empty((1, 1, 0, 0)),  # given four axes, it builds no mask
         "cache_position": taken[0] % ids.shape[1],  # Ministral 3 reads it in transformers 5.0
         "logits_to_keep": edges[-1] if filler else 0,
-        "packed": Packed([size for size in sizes if size], sent(starts), longest),
+        "packed": Packed([size for size in sizes if size], sent(starts), longest, bucketed),
     }
     return inputs | row, targets.take(taken[:, filler:].to(targets.device))

@@ -25,6 +25,7 @@ class Packed(NamedTuple):
     lengths: list[int]
     starts: Tensor  # where each one starts, and where the last ends; some may be empty
     longest: int  # or more
+    bucketed: bool = False  # whether other batches will have the same sizes, as CUDA graphs need
 
 
 def is_regular(lengths: list[int]) -> bool:

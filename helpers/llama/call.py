@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from helpers.families import part
@@ -40,8 +41,7 @@ def fused_layer(
 ) -> Tensor:
     """What transformers' `layer` computes for x [batch, time, width], from its own parameters."""
     parts, inputs = Parts(layer, ops, x.shape), [x.contiguous(), *rotary]
-    family, on_gpu = parts.family, ops is not emulated_ops
-    module = part(layer, family.attention)
+    family, module = parts.family, part(layer, parts.family.attention)
     if family.window:
         options["sliding_window"] = part(module, family.window)
     if family.rotates and not part(module, family.rotates):
@@ -51,7 +51,7 @@ def fused_layer(
 
     if not (packed := options.get("packed")):
         halves: Sequence[decoding_graphs.Half] = parts.before, parts.after
-        if on_gpu and decoding_graphs.is_decoding(x):
+        if ops is not emulated_ops and decoding_graphs.is_decoding(x):
             halves = decoding_graphs.replayed(layer, parts, inputs)
         return around(partial(attend, module, mask=mask, options=options), halves, *inputs)
 
@@ -64,7 +64,11 @@ def fused_layer(
 
         return around(attention, (parts.before, parts.after), *inputs)
 
-    if on_gpu and training_graphs.pay_off(x) and has_flash(x.device, x.dtype, module.head_dim):
+    if (
+        packed.bucketed
+        and torch.is_grad_enabled()
+        and has_flash(x.device, x.dtype, module.head_dim)
+    ):
         key = *settings, packed.longest, is_regular(packed.lengths) and len(packed.lengths)
         return training_graphs.replayed(layer, parts, run, key, [packed.starts, *inputs])
     return run(parts, packed.starts, *inputs)

@@ -10,15 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from helpers.llama.graphs import pool_of
+from helpers.llama.graphs import can_capture, pool_of
 from helpers.llama.layer import Parts
 
 Half = Callable[..., Sequence[Tensor]]
 
 
 def is_decoding(x: Tensor) -> bool:
-    wanted = x.shape[1] == 1 and x.is_cuda and not torch.is_grad_enabled()
-    return wanted and not torch.cuda.is_current_stream_capturing()
+    return x.shape[1] == 1 and not torch.is_grad_enabled() and can_capture(x)
 
 
 class Graph:

@@ -15,6 +15,12 @@ import torch
 from torch import Tensor
 
 
+def can_capture(x: Tensor) -> bool:
+    """Only torch's own allocator has pools, and one capture cannot hold another."""
+    native = x.is_cuda and torch.cuda.get_allocator_backend() == "native"
+    return native and not torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream's graphs share a cuBLAS workspace, which lies in the first one's pool."""
@@ -28,6 +34,7 @@ class Pool:
         self.device, self.lock, self.stream = device, threading.RLock(), capture_stream(device)
         self.first: torch.cuda.CUDAGraph | None = None
         self.placeholders: list[Tensor] = []
+        self.most_tokens = 0  # that its blocks were made for
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -52,6 +59,10 @@ class Pool:
             if gc.isenabled():  # to collect an old graph now would spoil this one
                 gc.disable()
                 capture.callback(gc.enable)
+            # In deterministic mode, `empty` fills with NaN, so each replay would erase its inputs.
+            fills = torch._C._get_deterministic_fill_uninitialized_memory()
+            capture.callback(torch._C._set_deterministic_fill_uninitialized_memory, fills)
+            torch._C._set_deterministic_fill_uninitialized_memory(False)
             self.placeholders.clear()
             pool = self.first.pool() if self.first else torch.cuda.graph_pool_handle()
             graph.capture_begin(pool, capture_error_mode="thread_local")

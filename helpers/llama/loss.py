@@ -154,10 +154,15 @@ class TiedLookup(torch.autograd.Function):
         return weight[ids], weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, d_rows: Tensor, d_weight: Tensor | None) -> tuple[Tensor | None, ...]:
-        (ids,), total = ctx.saved_tensors, d_weight
-        if total is None and (total := running_total(ctx.weight)) is None:
-            total = d_weight = torch.zeros_like(ctx.weight)
-        d_rows = d_rows.masked_fill((ids == ctx.padding)[..., None], 0)
-        total.index_put_((ids,), d_rows, accumulate=True)
+    def backward(
+        ctx: Any, d_rows: Tensor | None, d_weight: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        if d_rows is not None:
+            # Without `d_weight`, the head has added its part to `.grad`, or has none.
+            total = running_total(ctx.weight) if d_weight is None else d_weight
+            if total is None:
+                total = d_weight = torch.zeros_like(ctx.weight)
+            (ids,) = ctx.saved_tensors
+            d_rows = d_rows.masked_fill((ids == ctx.padding)[..., None], 0)
+            total.index_put_((ids,), d_rows, accumulate=True)
         return None, d_weight, None

@@ -17,10 +17,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from helpers.engines.fp8_tensors import DTYPES, Fp8
 from helpers.llama.attention import is_regular
-from helpers.llama.graphs import pool_of
+from helpers.llama.decoding_graphs import REPLAYS
+from helpers.llama.graphs import can_capture, pool_of
 from helpers.llama.layer import Grads, Parts, start_backward
 from helpers.llama.projection import Projection
 
@@ -28,15 +30,15 @@ MOST_TOKENS = 4096  # with more, the copies cost more than Python does
 Run = Callable[..., Tensor]  # a layer's parts, the sequences' starts, x, other inputs -> its output
 
 
-def pay_off(x: Tensor) -> bool:
-    return torch.is_grad_enabled() and x.shape[1] <= MOST_TOKENS
+def has_graphs(engine: str, x: Tensor) -> bool:
+    return engine != "emulated" and can_capture(x)
 
 
 def bucket(lengths: list[int]) -> tuple[int, list[int], int]:
     """How many tokens of filler come first, the lengths with those, and a bound on any length."""
-    if (tokens := sum(lengths)) > MOST_TOKENS or is_regular(lengths):
+    if is_regular(lengths):
         return 0, lengths, max(lengths)
-    filler = -tokens % (128 if tokens <= 1024 else 256)
+    filler = -sum(lengths) % (128 if sum(lengths) <= 1024 else 256)
     count, longest = (1 << (n - 1).bit_length() for n in (len(lengths), max(*lengths, 1024)))
     return filler, [filler, *lengths, *[0] * (count - len(lengths))], longest
 
@@ -101,8 +103,10 @@ class Step:
     backward: Any
 
     def __init__(self, parts: Parts, run: Run, inputs: list[Tensor]) -> None:
-        self.pool = pool_of(device := inputs[0].device)
+        self.pool = pool_of(device := inputs[1].device)
+        self.pool.most_tokens = max(self.pool.most_tokens, inputs[1].shape[1])
         with (
+            _disable_current_modes(),  # such as selective checkpointing's
             torch.autocast(device.type, enabled=False),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.set_detect_anomaly(False),
@@ -138,9 +142,8 @@ class Step:
         unread = {x.data_ptr() for each in stand_ins for x in each.parameters}
         kept = [x for x in saved if x.data_ptr() not in unread and x.device == out.device]
         kept += [x for each in stand_ins for x in each.kept()]
-        storages = {x.untyped_storage().data_ptr(): place_of(x).untyped_storage() for x in kept}
+        storages = {s.data_ptr(): s for x in kept if (s := place_of(x).untyped_storage()).nbytes()}
         self.kept = [out.new_empty(0, dtype=torch.int32).set_(s) for s in storages.values()]
-        self.kept = [x for x in self.kept if len(x)]
         self.out, self.sizes = place_of(out), [*map(len, self.kept)]
         saved.clear()
         return parts, out, leaves
@@ -191,26 +194,33 @@ class Replay(torch.autograd.Function):
 
 
 class Steps(dict[object, Step]):
-    """Of all the layers that are built alike. They last until none of those layers is fused."""
-
-    most_tokens = 0
+    """Of all the layers that are built alike. They last for as long as one of those needs them."""
 
 
-SHARED: WeakValueDictionary[object, Steps] = WeakValueDictionary()
-USERS: WeakKeyDictionary[nn.Module, Steps] = WeakKeyDictionary()  # a graph cannot be pickled
+SHARED: WeakValueDictionary[tuple[object, ...], Steps] = WeakValueDictionary()
+USERS: WeakKeyDictionary[nn.Module, list[Steps]] = WeakKeyDictionary()  # a graph has no pickle
+
+
+def drop_graphs(device: torch.device) -> None:
+    """Give up their pool. They are captured again when they are needed."""
+    REPLAYS.clear()
+    for kind, steps in SHARED.items():
+        if kind[0] == device:
+            steps.clear()
 
 
 def replayed(layer: nn.Module, parts: Parts, run: Run, key: object, inputs: list[Tensor]) -> Tensor:
     """`run(parts, *inputs)`. The `key` stands for whatever else `run` depends on."""
-    small, x = small_tensors(parts), inputs[1]
+    small, x, used = small_tensors(parts), inputs[1], USERS.setdefault(layer, [])
     kind = x.device, parts.settings(), *((t.shape, t.dtype, t.requires_grad) for t in small)
     if (steps := SHARED.get(kind)) is None:
         steps = SHARED[kind] = Steps()
-    USERS[layer], key = steps, (key, *((each.shape, each.dtype) for each in inputs))
+    if not any(steps is each for each in used):
+        used[:] = *used[-3:], steps  # a layer may switch between a few adapters
+    key = key, torch.are_deterministic_algorithms_enabled(), *((t.shape, t.dtype) for t in inputs)
     if key not in steps:
-        if x.shape[1] > steps.most_tokens:  # the pool's blocks are too small, so start a new pool
-            steps.clear()
-            steps.most_tokens = x.shape[1]
+        if x.shape[1] > pool_of(x.device).most_tokens:  # or its small blocks would lie unused
+            drop_graphs(x.device)
         steps[key] = Step(parts, run, inputs + small)
     weights = [weight for each in parts.projections for weight in each.weights]
     return Replay.apply(steps[key], parts, *inputs, *small, *weights)

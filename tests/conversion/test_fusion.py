@@ -398,6 +398,13 @@ def test_a_head_that_keeps_its_logits_rounds_only_its_gradients():
     assert 0.01 < relative_error(grads["lm_head.weight"], expected["lm_head.weight"]) < 0.08
 
 
+def test_a_tied_head_trains_when_the_embedding_s_rows_get_no_gradient(no_rounding):
+    plain = small("qwen2")
+    for each in (model := fused(plain)), plain:
+        each.model.embed_tokens.register_forward_hook(lambda _, __, rows: rows.detach())
+    assert worst(*(loss_and_grads(each, tokens())[1] for each in (model, plain))) < 1e-4
+
+
 def test_what_the_head_s_rows_have_in_common_gets_no_gradient():
     """Adding one vector to every row shifts all of a token's logits alike, and changes no loss."""
     torch.manual_seed(0)

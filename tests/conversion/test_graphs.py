@@ -52,13 +52,12 @@ def masked_attention(q, k, v, starts, longest, scale, window):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    pool = SimpleNamespace(turn=nullcontext, capture=capture)
+    pool = SimpleNamespace(turn=nullcontext, capture=capture, most_tokens=0)
     monkeypatch.setattr(training_graphs, "pool_of", lambda device: pool)
     monkeypatch.setattr(training_graphs, "place_of", torch.Tensor.detach)
     monkeypatch.setattr(training_graphs, "SHARED", {})
     monkeypatch.setattr(training_graphs, "DTYPES", {"e4m3": torch.float32})
     monkeypatch.setattr(attention, "flash_varlen", masked_attention)
-    monkeypatch.setattr(call, "emulated_ops", None)
     for module, name in (attention, "has_flash"), (call, "has_flash"), (packing, "has_graphs"):
         monkeypatch.setattr(module, name, lambda *_: True)
 
