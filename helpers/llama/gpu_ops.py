@@ -31,7 +31,7 @@ CHUNK = 4096
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
 # Launch shapes, tuned on an H100.
 CAST, STREAM, LOGITS = Tile(128, 128, 8), Tile(16, 512, 4), Tile(1, 8192, 8)
-SWIGLU_BACKWARD, DROPOUT, MATMUL = Tile(32, 128, 4), Tile(8, 512, 4), Tile(128, 128, 8)
+SWIGLU_BACKWARD, DROPOUT, MATMUL = Tile(32, 128, 4), Tile(8, 512, 4), Tile(128, 64, 8)
 TOKENS = 4096, 4  # for `whole_rows`
 WIDEST_TOKEN = 16384  # whose gate and up fit in a program's registers
 NO_NORMS = (None,) * 7  # for the rotation's kernel

@@ -14,7 +14,7 @@ from helpers.engines.fp8_tensors import Forms, Fp8, Operand, RowScales, constant
 from helpers.llama.lora import adapters_of, base_of, stacks
 from helpers.llama.ops import Ops
 
-SHORT = 4096  # tokens. With more, cuBLAS's matmul and an addition are faster than `add_matmul`
+SHORT = 2048  # tokens. With more, cuBLAS's matmul and an addition are faster than `add_matmul`
 
 
 class Storable(Protocol):
