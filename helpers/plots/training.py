@@ -73,23 +73,18 @@ def gaps(cases: Mapping[str, Sequence[float]], title: str) -> None:
 
 
 def scale_history(trace: ScaleTrace, layer: str, label: str) -> None:
-    """A layer's three tensors: the amax under the ceiling that the scale sets, and the scale."""
-    figure, axes = plt.subplots(2, 3, figsize=(9.5, 4.8), sharex=True, height_ratios=[3, 2])
+    """A layer's three tensors: each amax, under the ceiling that its scale sets."""
+    figure, axes = plt.subplots(1, 3, figsize=(9.5, 3.5), sharex=True)
     formats = {"input": "e4m3", "weight": "e4m3", "grad": "e5m2"}
-    for (top, bottom), (role, name) in zip(axes.T, formats.items(), strict=True):
+    for ax, (role, name) in zip(axes, formats.items(), strict=True):
         amax, scale = trace.amax[f"{layer}.{role}"], trace.scale[f"{layer}.{role}"]
         ceiling = FORMATS[name].max / scale
-        top.plot(ceiling, color=NEUTRALS[0], linewidth=1.2, drawstyle="steps-mid")
-        top.plot(amax, color=COLORS[name], linewidth=1)
-        top.plot(amax[amax > 1.05 * ceiling], "x", color="black", markersize=4)
-        top.set_title(f"{role} ({name.upper()})")
-        bottom.plot(scale, color=NEUTRALS[0], linewidth=1.2, drawstyle="steps-mid")
-        bottom.set_xlabel("step")
-        if role == "grad":
-            top.set_yscale("log")
-            bottom.set_yscale("log")
-    axes[0, 0].set_ylabel("magnitude")
-    axes[1, 0].set_ylabel("scale (a multiplier)")
+        ax.plot(ceiling, color=NEUTRALS[0], linewidth=1.2, drawstyle="steps-mid")
+        ax.plot(amax, color=COLORS[name], linewidth=1)
+        ax.plot(amax[amax > 1.05 * ceiling], "x", color="black", markersize=4)
+        ax.set(title=f"{role} ({name.upper()})", xlabel="step")
+    axes[0].set_ylabel("magnitude")
+    axes[-1].set_yscale("log")
     handles = [
         Line2D([], [], color=COLORS["e4m3"], label="amax, E4M3 tensor"),
         Line2D([], [], color=COLORS["e5m2"], label="amax, E5M2 tensor"),
