@@ -1,12 +1,12 @@
 """Figures of memory and speed, from the benchmark's rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import cycle
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import LogLocator, NullLocator
+from matplotlib.ticker import NullLocator
 
 from helpers.benchmark.cases import GPT_SIZES
 from helpers.plots import COLORS, KERNEL_COLORS, NEUTRALS, show
@@ -89,25 +89,16 @@ def break_even(benchmark: Result, cases: Mapping[str, str], title: str) -> None:
     show()
 
 
-def roofline(layers: pd.DataFrame, roof: Callable[[float], float], title: str) -> None:
-    """FP8 layers, indexed by width, under the TFLOP/s that `roof` allows at each intensity."""
+def layer_times(layers: pd.DataFrame, title: str) -> None:
+    """An FP8 layer's matmuls and casts, as a share of BF16's time. `layers` is indexed by width."""
     figure, axes = plt.subplots(figsize=(7.5, 3.8))
-    intensity, reached = layers["FLOPs per byte"], layers["TFLOP/s"]
-    line = np.geomspace(0.7 * intensity.min(), 1.4 * intensity.max(), 300)
-    heights = np.array([roof(x) for x in line])
-    axes.plot(line, heights, color="black", label="the roof")
-    axes.plot(intensity, reached, "o", color=COLORS["fp8"], label="an FP8 layer, and its width")
-    for width, point in zip(layers.index, zip(intensity, reached, strict=True), strict=True):
-        axes.annotate(str(width), point, (0, -15), textcoords="offset points", ha="center")
-    ridge = line[heights.argmax()]
-    axes.axvline(ridge, color=NEUTRALS[-1], linestyle=":", ymin=0.88)
-    axes.text(ridge / 1.05, 1.1 * heights.max(), "memory sets the roof", ha="right")
-    axes.text(ridge * 1.05, 1.1 * heights.max(), "arithmetic sets the roof")
-    axes.set(xscale="log", xlabel="arithmetic intensity (FLOPs per byte)", ylabel="TFLOP/s")
-    axes.set(ylim=(0, 1.2 * heights.max()))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.legend(loc="lower right")
+    widths = layers.index.astype(str)
+    matmuls, casts = (100 * layers[part] / layers.bf16_ms for part in ("fp8_ms", "casts_ms"))
+    bars = axes.bar(widths, matmuls, color=KERNEL_COLORS["matmul"], label="FP8 matmuls")
+    axes.bar_label(bars, fmt="{:.0f}%", label_type="center", color="white", weight="bold")
+    axes.bar(widths, casts, bottom=matmuls, color=COLORS["fp8"], label="casts")
+    axes.axhline(100, color=COLORS["bf16"], label="BF16 matmuls")
+    axes.set(xlabel="model width", ylabel="time (% of BF16's); lower is better")
+    axes.legend(loc="upper right")
     figure.suptitle(title)
     show()
