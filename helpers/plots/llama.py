@@ -1,10 +1,7 @@
 """Figures for fine-tuning a Llama."""
 
-from collections.abc import Sequence
-
 import matplotlib.pyplot as plt
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-from torch import Tensor
+from matplotlib.ticker import PercentFormatter
 
 from helpers.plots import COLORS, NEUTRALS, show
 from helpers.recorded import Result
@@ -43,25 +40,6 @@ def headline(result: Result) -> None:
     figure.legend(*speed.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     point = "Our layers are faster with four sequences in a micro-batch, and slower with one"
     figure.suptitle(f"{point}\nLlamas under Trainer, {result.label}")
-    show()
-
-
-def outliers(inputs: Sequence[Tensor], name: str) -> None:
-    """Each layer's largest input, as a multiple of its median, in the first token and the rest."""
-    _, axes = plt.subplots(figsize=(8, 3.2))
-    for label, tokens, line in (
-        ("first token", slice(1), "o-"),
-        ("the others", slice(1, None), "s:"),
-    ):
-        ratios = [(x[tokens].abs().max() / x.abs().median()).item() for x in inputs]
-        axes.plot(ratios, line, markersize=4, label=label)
-    axes.set(yscale="log", xlabel="layer", ylabel="largest value ÷ median")
-    most = max((x[0].abs().max() / x.abs().median()).item() for x in inputs)
-    point = f"The first token has a value that is {most:,.0f} times its layer's median"
-    axes.set_title(f"{point}\nThe input of the down projection, in {name}")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(axis="y")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     show()
 
 
