@@ -38,7 +38,7 @@ def headline(result: Result) -> None:
     speed.set_yticks(range(len(SIZES)), SIZES.values())
     speed.invert_yaxis()
     figure.legend(*speed.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    point = "Our layers are faster with four sequences in a micro-batch, and slower with one"
+    point = "Our layers are faster in all three runs, and save most memory with LoRA"
     figure.suptitle(f"{point}\nLlamas under Trainer, {result.label}")
     show()
 
