@@ -20,7 +20,8 @@ PICTURED = {
 }
 BARS: dict[str, tuple[str, dict[str, Any]]] = {
     BASELINE: ("BF16, compiled (baseline)", {"color": COLORS["bf16"]}),
-    "fp8-te": ("FP8, Transformer Engine", {"color": "white", "ec": COLORS["fp8"], "hatch": "///"}),
+    "bf16-padding-free": ("BF16 without padding", {"color": COLORS["bf16"], "alpha": 0.45}),
+    "fp8-te": ("FP8, TE", {"color": "white", "ec": COLORS["fp8"], "hatch": "///"}),
     "fp8-torchao": ("FP8, torchao", {"color": "white", "ec": COLORS["fp8"], "hatch": "..."}),
     "fp8-fused": ("FP8, this course's fused layers", {"color": COLORS["fp8"]}),
 }
@@ -32,7 +33,7 @@ def memory_and_speed(benchmark: Result) -> Figure:
     rows = by_size_and_case(benchmark)
     cases = {c: bar for c, bar in BARS.items() if any((s, c) in rows.index for s in PICTURED)}
     gap = 0.87 / len(cases)
-    figure, (memory, speed) = plt.subplots(1, 2, figsize=(10, 3.8))
+    figure, (memory, speed) = plt.subplots(1, 2, figsize=(11, 4))
     crowded = len(cases) * len(PICTURED) > 9
     text: dict[str, Any] = {"fontsize": 9, "padding": 3, "rotation": 90 * crowded}
     for place, (case, (label, style)) in enumerate(cases.items()):
@@ -48,7 +49,7 @@ def memory_and_speed(benchmark: Result) -> Figure:
                 axes.text(at, 0, f" {status}", rotation=90, fontsize=7, ha="center", va="bottom")
     for axes in memory, speed:
         axes.set_xticks(range(len(PICTURED)), list(PICTURED.values()))
-        axes.margins(y=0.18 if crowded else 0.08)
+        axes.margins(y=0.2 if crowded else 0.08)
     memory.set(title="Peak memory (lower is better)", ylabel="GiB allocated")
     speed.set(title="Speed (higher is better)", ylabel="steps per second ÷ baseline's")
     figure.legend(loc="outside lower center", ncols=len(cases))

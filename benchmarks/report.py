@@ -73,7 +73,8 @@ def by_case(
 
 
 def headline(sizes: Collection[str] = SIZES) -> str:
-    cases = "fp8-te", "fp8-torchao", "fp8-fused", "fp8-fused-8bit", "fp8-fused-lean"
+    cases = ["fp8-te", "fp8-torchao", "fp8-fused", "fp8-fused-8bit", "fp8-fused-lean"]
+    cases += "bf16-padding-free", "bf16-checkpointing", "fp8-fused-checkpointing"
     return by_case(lambda r: f"{r['speedup']:.2f}×, {signed(r['memory_change'])}", cases, sizes)
 
 
@@ -212,6 +213,20 @@ def trainer_speed() -> str:
     return by_case(cell, TRAINER_CASES, TRAINER_SIZES)
 
 
+def trainer_pairs() -> str:
+    """Each fused case against a BF16 case that has the same help."""
+    rows, sizes = benchmark(), [name for name, size in TRAINER_SIZES.items() if size.rivals]
+
+    def cell(way: str, size: str) -> str:
+        ours, theirs = rows[f"fp8-fused-{way}", size], rows[f"bf16-{way}", size]
+        change = ours["peak_mib"] / theirs["peak_mib"] - 1
+        return f"{ours['speedup'] / theirs['speedup']:.2f}×, {signed(change)}"
+
+    ways = {"padding-free": "Padding-free batches", "checkpointing": "Activation checkpointing"}
+    lines = ([label, *(cell(way, size) for size in sizes)] for way, label in ways.items())
+    return table(["Both have", *sizes], lines)
+
+
 def decoding() -> str:
     rows = recorded.load("decoding")["rows"]
     return table(["Case", "ms a token"], ([f"`{r['case']}`", f"{r['token_ms']:.1f}"] for r in rows))
@@ -248,7 +263,7 @@ def forecast_errors() -> str:
 
 MAKERS = (
     *(headline, hardware, speed, memory, gradients, profile, convergence, single_pass, fp4),
-    *(te_split, launch, forecast_errors),
+    *(te_split, launch, forecast_errors, trainer_pairs),
     *(fine_tuning, fine_tuning_headline, from_scratch, trainer_speed, decoding, drop_in),
 )
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from helpers.errors import SettingError, at_least, one_of
+from helpers.llama.training_graphs import MOST_TOKENS
 from helpers.serving.costs import CARDS, MOST_CONTEXT, Gpu, get_gpu
 from helpers.serving.shapes import Shape
 
@@ -27,6 +28,7 @@ REACHED = {"bf16": 0.72, "fp8": 0.69, "attention": 0.31, "memory": 0.8}
 # What an optimizer's step costs, in bytes moved for each weight. The keys are a weight's bytes.
 OPTIMIZER_TRAFFIC = {4: 28, 2: 18, "lean": 15}
 LORA_LAUNCHES = 1.32  # adapters make Python's time for a layer this much longer
+REPLAY_MS = 2.2  # Python's time for a fused layer that replays from CUDA graphs, under Trainer
 NO_TOWER = ", without the vision tower"
 
 
@@ -169,7 +171,8 @@ class Step:
             "norms, casts and the rest": moved / bandwidth,
             "optimizer": (optimizer * self.trained_weights + 28 * self.adapter_weights) / bandwidth,
         }
-        launches = passes * shape.layers * way.launch_ms * (LORA_LAUNCHES if lora else 1)
+        launch_ms = REPLAY_MS if "fused" in name and self.tokens <= MOST_TOKENS else way.launch_ms
+        launches = passes * shape.layers * launch_ms * (LORA_LAUNCHES if lora else 1)
         return parts | {"waiting for Python": max(launches - sum(parts.values()), 0)}
 
     def table(self, gpu: str | Gpu = "H100") -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """The benchmark's Llamas: transformers' own classes with random weights, and a step for each case.
 
 The shapes are those of Llama 3.2 1B and Llama 3.1 8B. Every case has the same chunked loss, and
-keeps the residual stream in BF16. None uses a CUDA graph, since few fine-tunes can.
+keeps the residual stream in BF16. No step is captured as a CUDA graph, since few fine-tunes can be.
 """
 
 import importlib

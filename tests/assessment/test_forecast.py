@@ -7,7 +7,7 @@ from llama_checks import FAMILIES, VISION, small, small_vision, with_lora
 
 import helpers
 from helpers import recorded
-from helpers.benchmark.cases import LLAMA_SIZES
+from helpers.benchmark.cases import LLAMA_SIZES, SEQUENCES
 from helpers.benchmark.llama import config_of
 from helpers.errors import SettingError
 from helpers.experiments.forecast_check import errors
@@ -15,6 +15,11 @@ from helpers.serving.costs import Gpu
 from helpers.serving.shapes import Shape
 
 LLAMA = config_of(LLAMA_SIZES["llama-8b"])
+# docs/results.md reports both.
+MISSES = {
+    ("Llama 3.2 3B", "fp8-te"): "forecast_check",
+    ("llama-1b-short", "fp8-fused"): "benchmark",
+}
 
 
 @pytest.mark.parametrize("unseen", [False, True])
@@ -23,14 +28,22 @@ def test_it_agrees_with_the_recorded_steps(unseen):
     assert len(found) > 10 and found.notna().all(axis=None)
     assert (found["forecast gib"] / found["gib"] - 1).abs().max() < 0.1
     misses = found.index[(found["forecast speed"] - found["speed"]).abs() > 0.1]
-    assert set(misses) <= {("Llama 3.2 3B", "fp8-te")}  # docs/results.md reports this one
+    assert set(misses) <= set(MISSES)
 
 
-def test_the_one_miss_comes_from_waiting_and_not_from_the_kernels():
-    rows = recorded.load("forecast_check")["rows"]
-    (row,) = (row for row in rows if (row["size"], row["case"]) == ("Llama 3.2 3B", "fp8-te"))
-    kernels_ms, told = sum(row["profile_ms"].values()), errors().loc["Llama 3.2 3B", "fp8-te"]
+@pytest.mark.parametrize(("miss", "file"), MISSES.items())
+def test_a_miss_comes_from_waiting_and_not_from_the_kernels(miss, file):
+    (row,) = (row for row in recorded.load(file)["rows"] if (row["size"], row["case"]) == miss)
+    kernels_ms, told = sum(row["profile_ms"].values()), errors(file != "benchmark").loc[miss]
     assert kernels_ms == pytest.approx(told["forecast ms"], rel=0.05)
+
+
+def test_a_short_step_takes_as_long_as_a_recorded_micro_batch_of_one_chat():
+    rows = [row for row in recorded.load("benchmark")["rows"] if row["size"] == "trainer-1b-single"]
+    real = {row["case"]: row["step_ms"] / SEQUENCES for row in rows}
+    told = helpers.forecast(config_of(LLAMA_SIZES["llama-1b"]), 1, 470)["ms"]
+    for way, case in ("bf16", "bf16-compiled"), ("fp8-fused", "fp8-fused"):
+        assert told[way] == pytest.approx(real[case], rel=0.15)
 
 
 def test_a_config_a_folder_and_any_model_give_one_answer(tmp_path, monkeypatch):

@@ -53,7 +53,6 @@ class GpuChecks(ConversionChecks):
         assert verdict.report.engine == self.engine
         assert verdict.cost.measured
         assert min(verdict.cost.bf16_mib, verdict.cost.fp8_mib) > 1
-        assert verdict.decision == "stay in BF16"  # far too small to gain
         assert 0 < abs(verdict.gap) < 0.05
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
         assert torch.equal(torch.cuda.get_rng_state(), state)

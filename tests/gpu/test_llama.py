@@ -331,11 +331,11 @@ def test_a_whole_model_is_nearer_to_its_twin_than_to_the_plain_model(family):
 def test_fp8_matmuls_really_run_and_frozen_weights_get_no_gradient():
     wide = {"hidden_size": 768, "intermediate_size": 1536, "num_hidden_layers": 1}
     plain, ids = small(device="cuda", **wide), tokens("cuda", (4, 256))
-    for model, count in (plain, 4 * 3), (with_lora(plain), 4 * 2):
+    for model, count in (plain, 4 * 3), (with_lora(copy.deepcopy(plain)), 4 * 2):
         model = fused(model, keep_head=True)
         names = kernels(lambda model=model: loss_and_grads(model, ids))
         in_fp8 = [n for n in names if "e4m3" in n or "nvjet_q" in n or "nvjet_sm90_q" in n]
-        assert len(in_fp8) == count, " ".join(name[:60] for name in names)
+        assert len(in_fp8) == count, in_fp8
 
 
 def one_token_at_a_time(model, ids, mode=torch.no_grad):

@@ -19,10 +19,10 @@ def keep_the_figure(monkeypatch):
 
 def test_the_headline_s_bars_bear_out_its_title():
     llama.headline(recorded.load("benchmark"))
-    ours = plt.gcf().axes[0].containers[0]
-    assert "faster with four sequences" in plt.gcf().get_suptitle()
-    for label, bar in zip(llama.SIZES.values(), ours, strict=True):
-        assert (bar.get_width() > 1) == ("4 sequences" in label)
+    speed, memory = ([bar.get_width() for bar in axes.containers[0]] for axes in plt.gcf().axes)
+    assert "faster in all three runs, and save most memory with LoRA" in plt.gcf().get_suptitle()
+    assert len(speed) == 3 and min(speed) > 1
+    assert "LoRA" in min(zip(memory, llama.SIZES.values(), strict=True))[1]
 
 
 def test_every_fp8_fine_tune_has_a_point_in_its_own_row():

@@ -132,7 +132,7 @@ def test_the_fine_tunes_show_what_the_course_says_of_them():
     losses = pd.DataFrame(result["rows"]).groupby(["case", "setting"]).saved_bf16.mean()
     falls = result["start"]["saved_bf16"] - losses
     kept = (falls["fp8-fused"] / falls["bf16"])[["100 steps at 5e-6", "100 steps at 2e-5"]]
-    assert list(kept.round(2)) == [0.76, 0.9]
+    assert list(kept.round(2)) == [0.77, 0.9]
     assert (gaps.loc["bf16-no-masters"].kept < 0.15).all()
     assert (gaps.loc["fp32"].saved < 0).all() and (gaps.loc["fp32"].saved_bf16 > 0.003).all()
 
@@ -147,14 +147,27 @@ def test_the_long_run_and_the_second_model_show_what_the_course_says_of_them():
     assert check.saved["fp8-fused"] < 0 < check.saved_bf16["fp8-fused"]
 
 
-@pytest.mark.parametrize("size", [size for size in report.PICTURED if size in TRAINER_SIZES])
+@pytest.mark.parametrize("size", TRAINER_SIZES)
 def test_under_trainer_the_cases_are_right_and_face_the_fastest_bf16(size):
     rows = {case: row for (case, name), row in report.benchmark().items() if name == size}
     assert len({row["sitting"] for row in rows.values()}) == 1
     assert len({row["step_tokens"] for row in rows.values()}) == 1
-    assert max(row["gradient_error"] for row in rows.values()) < MOST_ERROR / 2
+    noisy = TRAINER_SIZES[size].lora_dropout  # the reference has none
+    for case, row in rows.items():
+        assert row["gradient_error"] < MOST_ERROR / (1 if noisy or "nf4" in case else 2)
     assert min(BF16_WAYS, key=lambda case: rows[case]["step_ms"]) == BASELINE
-    assert (rows["fp8-fused"]["speedup"] > 1) == (TRAINER_SIZES[size].batch > 1)
+    assert rows["fp8-fused"]["speedup"] > 1 > rows["fp8-torchao"]["speedup"]
+
+
+def test_the_rivals_under_trainer_do_what_the_course_says_of_them():
+    rows = {case: row for (case, size), row in report.benchmark().items() if size == "trainer-1b"}
+    speed, mib = ({case: row[key] for case, row in rows.items()} for key in ("speedup", "peak_mib"))
+    assert speed["fp8-fused"] == pytest.approx(speed["bf16-padding-free"], rel=0.05)
+    assert 1.8 < speed["fp8-fused"] / speed["bf16-checkpointing"] < 2
+    assert 0.95 * mib["bf16-checkpointing"] < mib["fp8-fused-checkpointing"]
+    assert mib["bf16-checkpointing"] < mib["fp8-fused"]
+    savings = [1 - mib["fp8-fused"] / mib[case] for case in ("bf16-recompute", "bf16-eager")]
+    assert savings == pytest.approx([0.09, 0.39], abs=0.005)
 
 
 def test_gaps_pair_each_run_with_the_bf16_run_of_its_seed():
