@@ -20,7 +20,7 @@ CASES = {
 
 
 def headline(result: Result) -> None:
-    """Speed and memory under `Trainer`, against the fastest BF16 case of each size."""
+    """Speed and memory under `Trainer`, against compiled BF16 on padded batches."""
     rows = {(row["size"], row["case"]): row for row in result["rows"]}
     figure, (speed, memory) = plt.subplots(1, 2, figsize=(8.5, 3.6), sharey=True)
     for axes, key, offset, pattern, unit in (
@@ -32,7 +32,7 @@ def headline(result: Result) -> None:
             places = [place + shift for place in range(len(SIZES))]
             bars = axes.barh(places, values, 0.34, color=color, label=label)
             axes.bar_label(bars, fmt=pattern, label_type="center", color="white", weight="bold")
-        axes.axvline(1, color=COLORS["bf16"], label="the fastest BF16")
+        axes.axvline(1, color=COLORS["bf16"], label="compiled BF16")
         axes.set_xlabel(unit)
     memory.xaxis.set_major_formatter(PercentFormatter(1))
     speed.set_yticks(range(len(SIZES)), SIZES.values())

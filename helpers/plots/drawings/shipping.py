@@ -14,7 +14,7 @@ def stored_layer(weight: Tensor, codes: Tensor, inverse_scale: Tensor) -> None:
     parts = [
         (0.05, 0.68, weight, "fp32", "Trained weights", "FP32, a row for each output"),
         (3.2, 0.6, codes, "fp8", "Codes", 'E4M3, one byte each\n"weight" in the file'),
-        (6.15, 1.0, inverse_scale, "bf16", "Inverse scales", 'BF16, one a row\n"weight_scale"'),
+        (6.15, 1.0, inverse_scale, "bf16", "Inverse scales", 'BF16, one per row\n"weight_scale"'),
     ]
     for left, width, values, precision, title, note in parts:
         for (row, column), value in np.ndenumerate(values.float().numpy()):
