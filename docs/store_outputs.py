@@ -27,6 +27,7 @@ def store(path: Path, only_solutions: bool) -> None:
     ran.cells += solutions.values()
     client = NotebookClient(ran, record_timing=False, coalesce_streams=True)
     client.execute(cwd=path.parent)
+    ran.metadata.pop("widgets", None)  # with these, the site would load scripts from the network
     if not only_solutions:
         stored.cells, stored.metadata = ran.cells[:count], ran.metadata
     for index, cell in solutions.items():

@@ -329,6 +329,7 @@ def test_is_stored_with_clean_outputs(path):
     checked = [cell for cell in code if CHECKED in cell.metadata.get("tags", [])]
     assert checked and all(cell.outputs for cell in checked)
     assert path.stat().st_size < 1_000_000
+    assert "application/vnd.jupyter.widget" not in path.read_text(encoding="utf-8")
     texts = [prose(path), *(cell.source for cell in code)]
     ran = stored_solutions(path)
     for output in (output for cell in code + ran for output in cell.outputs):

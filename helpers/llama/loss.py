@@ -2,7 +2,7 @@
 
 A token's logits are as long as the vocabulary, and can outweigh all that the layers save for it.
 But their gradient is known as soon as they are: the softmax, less 1 at the label. So forward turns
-each chunk's logits into the gradients of the head's input and weight, and then lets them go.
+each chunk's logits into gradients, and then lets them go.
 
 The two gradient matmuls lose little in FP8. The logits lose more, since the softmax exponentiates
 their error, so they have a switch of their own.

@@ -97,7 +97,11 @@ class StandIn(Projection):
 
 
 class Step:
-    """The two graphs for one shape of batch, and the places that they read and write."""
+    """The two graphs for one shape of batch, and the places that they read and write.
+
+    The `inputs` are the sequences' starts, x, any other inputs, and then the `small_tensors`. The
+    stand-in runs twice: once as usual, to compile its kernels, and once to be captured.
+    """
 
     forward: Any
     backward: Any
@@ -121,6 +125,7 @@ class Step:
     def trace_forward(
         self, real: Parts, run: Run, own: list[Tensor]
     ) -> tuple[Parts, Tensor, list[Tensor]]:
+        """Whatever the caller writes is allocated first, so that no kernel works in its place."""
         self.inputs, parts, tensors = [*map(place_of, own)], copy.copy(real), small_tensors(real)
         count, small = len(own) - len(tensors), iter(own[len(own) - len(tensors) :])
         self.learning = [1, *(at for at, x in enumerate(tensors, count) if x.requires_grad)]
@@ -139,6 +144,7 @@ class Step:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
             out = run(parts, *own[:count])
+        # The next layer's replay overwrites all that backward reads, so that must be copied out.
         unread = {x.data_ptr() for each in stand_ins for x in each.parameters}
         kept = [x for x in saved if x.data_ptr() not in unread and x.device == out.device]
         kept += [x for each in stand_ins for x in each.kept()]

@@ -12,8 +12,8 @@ from test_lab import server  # noqa: F401 (a fixture)
         ("docs/your-model.md", "#the-forecasts-errors", "The forecast's errors"),
         ("docs/results.md", "#fine-tuning-a-llama", "Fine-tuning a Llama"),
         ("docs/glossary.md", "#Write-a-rounder", "Write a rounder"),
-        ("docs/glossary.md", "#A-real-model's-outliers", "A real model's outliers"),
-        ("docs/glossary.md", "#How-much-of-the-GPU-do-we-use?", "How much of the GPU do we use?"),
+        ("docs/glossary.md", "#1.-The-Hadamard-rotation", "1. The Hadamard rotation"),
+        ("docs/glossary.md", "#Real-text,-in-pairs", "Real text, in pairs"),
         ("docs/cheat-sheet.md", "-and-after-it", "Failures 2 and 3: during a spike, and after it"),
     ],
 )

@@ -101,8 +101,8 @@ def test_a_solution_unfolds_with_its_output(visit, path):
 
 def test_a_glossary_term_opens_its_section(visit):
     page = visit(ROOT / "docs/glossary.md")
-    page.get_by_role("link", name="MFU").click()
-    expect(page.get_by_role("heading", name="How much of the GPU do we use?")).to_be_in_viewport()
+    page.get_by_role("link", name="CUDA graph").click()
+    expect(page.get_by_role("heading", name="Capture a CUDA graph")).to_be_in_viewport()
 
 
 def test_the_navigation_lists_every_page_once(visit):
@@ -131,7 +131,7 @@ def test_formulas_are_drawn_as_mathematics(visit):
     assert formulas.locator("msup").count()
 
 
-@pytest.mark.parametrize(("chapter", "left", "right"), [(2, "ln", "256"), (8, "bytes read", "+")])
+@pytest.mark.parametrize(("chapter", "left", "right"), [(6, "log", "p"), (10, "time", "=")])
 def test_a_formula_keeps_its_spaces(visit, chapter, left, right):
     formula = visit(NOTEBOOKS[chapter]).locator("math", has_text=left + right)
     ink = """part => {
@@ -139,11 +139,12 @@ def test_a_formula_keeps_its_spaces(visit, chapter, left, right):
         range.selectNodeContents(part);
         return range.getBoundingClientRect().toJSON();
     }"""
-    first, second = (formula.get_by_text(text).evaluate(ink) for text in (left, right))
+    word = formula.get_by_text(left).first
+    first, second = word.evaluate(ink), word.locator("xpath=following-sibling::*[1]").evaluate(ink)
     assert 2 < second["left"] - first["right"] < 6
 
 
-@pytest.mark.parametrize("path", [ROOT / "docs/results.md", NOTEBOOKS[7]], ids=["docs", "notebook"])
+@pytest.mark.parametrize("path", [ROOT / "docs/results.md", NOTEBOOKS[6]], ids=["docs", "notebook"])
 def test_a_table_says_so_when_it_hides_columns(visit, path):
     page, hidden = visit(path), []
     is_cut = "box => box.scrollWidth > box.clientWidth + 1"
