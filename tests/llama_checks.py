@@ -17,6 +17,7 @@ import helpers
 from helpers.analysis.measure import relative_error, saved_tensors
 from helpers.hub import enable_checkpointing
 from helpers.llama.projection import Projection
+from helpers.llama.training_graphs import drop_graphs
 
 NO_SPECIAL_TOKENS = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 LOCAL_THEN_GLOBAL = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
@@ -290,9 +291,10 @@ class FusedChecks:
     @pytest.mark.parametrize("family", FAMILIES)
     def test_padding_is_left_out_of_the_matmuls(self, family):
         plain, inputs = small(family, self.device, use_cache=False), padded(self.device)
+        drop_graphs(plain.device)  # an earlier test's graphs would replay without being counted
         with tokens_multiplied() as counts:
             assert_follows(fused(plain), plain, **inputs)
-        assert set(counts) <= {37 + 20 + 9 if self.device == "cpu" else 128}  # a graph's size
+        assert set(counts) == {37 + 20 + 9 if self.device == "cpu" else 128}  # a graph's size
 
     def test_a_padding_free_batch_and_a_padded_one_give_the_same_step(self):
         model, inputs = fused(small("mistral", self.device, use_cache=False)), padded(self.device)

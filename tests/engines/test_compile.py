@@ -122,8 +122,8 @@ def test_each_kernel_compiles_and_rounds_to_fp8_only_once(launches, capability, 
         for args, options in variants[CAPABILITIES.index(capability) :: 3] or variants[:1]:
             compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
             assert compiled.asm["cubin"] and f".target sm_{capability}" in compiled.asm["ptx"]
-            assert compiled.metadata.shared <= 99 * 1024, (
-                kernel
-            )  # the most that an L4 gives a block
+            # Any GPU gives a block 48 KiB. A matmul's tiles need more, and an L4 gives up to 99.
+            kib = 99 if kernel.__name__ == "add_matmul" else 48
+            assert compiled.metadata.shared <= kib * 1024, kernel
             casts |= set(re.findall(r"cvt[.\w]*\.e[45]m[23]x2\.\w+", compiled.asm["ptx"]))
     assert casts == {"cvt.rn.satfinite.e4m3x2.f32", "cvt.rn.satfinite.e5m2x2.f32"}
