@@ -55,6 +55,7 @@ LLAMA_CASES = {
     "bf16-lean": Case("bf16", compile=True, optimizer="lean"),
     "bf16-liger": Case("bf16", liger=True),
     "fp8-te": Case("fp8", "te", "delayed"),
+    "fp8-te-current": Case("fp8", "te", "current"),
     "fp8-torchao": Case("fp8", compile=True, torchao=True),
     "fp8-fused-bf16-head": Case("fp8", "fused"),
     "fp8-fused-fp8-head": Case("fp8", "fused", head="fp8"),
@@ -77,6 +78,7 @@ RIVALS = {
     "bf16-padding-free": Case("bf16", compile=True, padding_free=True),
     "fp8-fused-padding-free": replace(FUSED, padding_free=True),
     "nf4-qlora": Case("bf16", liger=True, nf4=True),
+    "nf4-qlora-checkpointing": Case("bf16", liger=True, nf4=True, checkpointing=True),
 }
 TRAINER_CASES = BF16_WAYS | {"fp8-torchao": LLAMA_CASES["fp8-torchao"], "fp8-fused": FUSED} | RIVALS
 ALL_CASES = list(CASES | LLAMA_CASES | TRAINER_CASES)

@@ -13,7 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from helpers.benchmark.cases import HEADS, Case, LlamaSize
 from helpers.conversion.converter import convert
@@ -32,10 +36,8 @@ if TYPE_CHECKING:
     from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, PreTrainedModel
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-# To recompute what the fused layer does: all but the matmuls and attention.
 aten = torch.ops.aten
 ATTENTION = aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_flash_attention
-KEEP = partial(create_selective_checkpoint_contexts, [op.default for op in (aten.mm, *ATTENTION)])
 
 
 def need(module: str, package: str) -> ModuleType:
@@ -126,16 +128,20 @@ class TELayer(nn.Module):
         return self.layer(x, rotary_pos_emb=self.angles)
 
 
-def use_te(body: "LlamaModel", size: LlamaSize) -> Callable[[], AbstractContextManager[object]]:
+def use_te(
+    body: "LlamaModel", size: LlamaSize, scaling: str
+) -> Callable[[], AbstractContextManager[object]]:
     """Replace the layers. Returns what must surround each forward pass."""
     choose("fp8", "te")
-    from helpers.engines.te import te, te_recipe
+    from helpers.engines.te import te, te_recipe, te_recipes
 
     positions = torch.arange(size.context).cuda().float()
     angles = torch.outer(positions, body.rotary_emb.inv_freq.float()).repeat(1, 2)[:, None, None]
     for index, layer in enumerate(body.layers):
         body.layers[index] = TELayer(layer, f"model.layers.{index}", size, angles)
-    recipe = te_recipe(Recipe())
+    recipe = te_recipe(Recipe(scaling))
+    if scaling == "current":  # the fast accumulator, as in ours; delayed scaling has no such field
+        recipe.fp8_gemm_dgrad = te_recipes.MMParams(use_split_accumulator=False)
     return lambda: te.autocast(enabled=True, recipe=recipe)
 
 
@@ -161,10 +167,23 @@ def varlen_attention(
     return flash_varlen(q, k, v, starts, longest, scaling, None)[None], None
 
 
-def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """torch.compile looks into a function, and would skip a `partial` of `checkpoint`."""
+def recomputing(forward: Callable[..., Tensor], rank: int | None) -> Callable[..., Tensor]:
+    """Recompute what the fused layer does: all but the matmuls and attention.
+
+    An adapter's output is as large as its layer's, and costs little, so it is recomputed too.
+    """
+
+    def policy(_: object, op: Any, *args: Any, **__: object) -> CheckpointPolicy:
+        large = op is aten.mm.default and args[1].shape[0] != rank
+        keep = large or getattr(op, "overloadpacket", None) in ATTENTION
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    # With the `kernels` package, attention sets a variable, and would stop the compilation.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    # torch.compile looks into a function, and would skip a `partial` of `checkpoint`.
     return lambda *args, **inputs: checkpoint(
-        forward, *args, use_reentrant=False, context_fn=KEEP, **inputs
+        forward, *args, use_reentrant=False, context_fn=contexts, **inputs
     )
 
 
@@ -174,7 +193,7 @@ def build(
     """The model for a case, and what must surround each of its forward passes."""
     llama = first_weights(size)
     body, fused = llama.model, case.engine == "fused"
-    context = use_te(body, size) if case.engine == "te" else nullcontext
+    context = use_te(body, size, str(case.recipe)) if case.engine == "te" else nullcontext
     if case.torchao:
         need("torchao.float8", "torchao").convert_to_float8_training(body.layers)
     if case.nf4:
@@ -196,9 +215,9 @@ def build(
         body.embed_tokens.register_forward_hook(lambda _, __, out: out.bfloat16())
         chunk_loss(llama, "fused")
     for layer in body.layers if case.recompute else ():
-        layer.forward = recomputing(layer.forward)
+        layer.forward = recomputing(layer.forward, size.lora_rank)
     for module in (*body.layers, body.norm) if case.compile else ():
-        module.compile(backend=backend, dynamic=size.trainer)
+        module.compile(backend=backend, dynamic=size.trainer, fullgraph=case.recompute)
     return model, context
 
 

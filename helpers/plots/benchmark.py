@@ -48,7 +48,7 @@ def stacked(bars: Mapping[str, Mapping[str, float]], unit: str, title: str) -> N
     for place, total in enumerate(left):
         axes.text(total + 0.01 * widest, place, f"{total:.1f}", va="center")
     axes.invert_yaxis()
-    axes.set(xlabel=unit, xlim=(0, 1.07 * widest), title=title)
+    axes.set(xlabel=unit, xlim=(0, 1.12 * widest), title=title)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     show()
 

@@ -53,13 +53,15 @@ def timelines(
             label="largest value that fits, 448 ÷ scale",
         )
         top.plot(steps, amaxes, ".", color=COLORS["fp32"], ms=4, label="amax")
+        clipped = np.where(amaxes > 2 * ceilings, amaxes, np.nan)
+        top.plot(steps, clipped, "x", color="black", label="amax, more than twice too large")
         top.set(yscale="log", title=label)
         bottom.bar(steps, errors, 0.8, color=COLORS["e4m3"])
         bottom.set(xlabel="step", ylim=(0, 1.05))
         bottom.yaxis.set_major_formatter(PercentFormatter(1))
     axes[0, 0].set_ylabel("magnitude")
     axes[1, 0].set_ylabel("error, median token")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(title)
     show()
 

@@ -41,3 +41,20 @@ def test_padded_and_padding_free_runs_take_the_reference_s_first_step(name, monk
         assert 0 < largest_error(found["gradients"], exact) < 0.05
         assert len(found["tokens"]) == len(found["losses"]) == len(found["ms"]) + 1 == 3
         assert sum(found["tokens"]) == sum(len(chat["input_ids"]) for chat in chats)
+
+
+@pytest.mark.parametrize(("recompute", "kept"), [(False, 3), (True, 2)])
+def test_with_lora_the_recomputing_rival_keeps_only_gate_and_up(recompute, kept, monkeypatch):
+    make, saved = llama.random_llama, {}
+    monkeypatch.setattr(llama, "random_llama", lambda size: make(size, "cpu"))
+    size = replace(TRAINER_SIZES["trainer-8b-lora"], **SHAPE)
+    case = Case("bf16", compile=True, recompute=recompute, chunked=False)
+    model = llama.build(size, case, "aot_eager_decomp_partition")[0]
+
+    def pack(x):
+        saved[x.data_ptr()] = x
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), torch.autocast("cpu"):
+        model(input_ids=torch.randint(size.vocabulary, (3, 7)))
+    assert sum(x.numel() == 21 * size.hidden for x in saved.values()) == kept
