@@ -18,7 +18,7 @@ from helpers.conversion import user_code
 from helpers.conversion.mixins import is_sharded
 from helpers.families import family_of, head_layers, inherited, part
 from helpers.llama.attention import Packed, backend_is_open
-from helpers.llama.training_graphs import MOST_TOKENS, bucket, has_graphs
+from helpers.llama.training_graphs import bucket, has_graphs, is_short
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -113,7 +113,8 @@ def packed(
         [end - start for start, end in pairwise(edges)],
         real.flatten().nonzero()[:, 0],
     )
-    bucketed = edges[-1] <= MOST_TOKENS and has_graphs(model.base_model.layers[0].engine, ids)
+    layer = model.base_model.layers[0]
+    bucketed = has_graphs(layer.engine, ids) and is_short(layer, edges[-1])
     filler, sizes, longest = bucket(lengths) if bucketed else (0, lengths, max(lengths))
 
     def sent(values: Tensor) -> Tensor:

@@ -30,10 +30,12 @@ from helpers.numerics.scaling import dither_shift
 CHUNK = 4096
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
 # Launch shapes, tuned on an H100.
-CAST, STREAM, LOGITS = Tile(128, 128, 8), Tile(16, 512, 4), Tile(1, 8192, 8)
-SWIGLU_BACKWARD, DROPOUT, MATMUL = Tile(32, 128, 4), Tile(8, 512, 4), Tile(128, 64, 8)
+CAST, TRANSPOSE_WEIGHTS, STREAM = Tile(128, 128, 8), Tile(64, 64, 4), Tile(16, 512, 4)
+SWIGLU_BACKWARD, DROPOUT, MATMUL = Tile(32, 128, 8), Tile(8, 512, 4), Tile(128, 64, 8)
+LOGIT_WARPS = 32  # so few tokens run at once that their logits stay in the cache
 TOKENS = 4096, 4  # for `whole_rows`
 WIDEST_TOKEN = 16384  # whose gate and up fit in a program's registers
+SWIGLU_PIECE = Tile(1, 8192, 16)  # of a wider one
 NO_NORMS = (None,) * 7  # for the rotation's kernel
 
 
@@ -111,7 +113,8 @@ def launch_cast(
     if rows is not None or columns is not None or plain is not None:
         dtype = TRITON_DTYPES[E5M2 if weight or parts[0].dtype == E5M2 else E4M3]
         arguments = *source, norm_weight, row_scales, *out, scale, *(weight or (None, None)), dtype
-        by_tiles(kernels.cast_stacked, CAST, size, *arguments)
+        tile = CAST if row_scales is None else TRANSPOSE_WEIGHTS
+        by_tiles(kernels.cast_stacked, tile, size, *arguments)
 
 
 def cast(x: Tensor, forms: Forms, scale: Tensor | None = None) -> Operand:
@@ -178,9 +181,9 @@ def swiglu(gate_up: Tensor, forms: Forms, gelu: bool = False) -> tuple[Operand, 
     saved = Fp8(torch.empty_like(gate_up, dtype=E4M3), floats(gate_up, height, 1))
     codes, _, plain = allocate(gate_up, size, E4M3, forms, gate_up.dtype)
     out = Fp8(codes, torch.empty_like(saved.inverse_scale))
-    rows, columns, _ = whole_rows(width if width <= WIDEST_TOKEN else WIDEST_TOKEN // 2, *TOKENS)
+    rows, columns, warps = whole_rows(width, *TOKENS) if width <= WIDEST_TOKEN else SWIGLU_PIECE
     arguments = gate_up, *saved, *out, plain, gelu, -(-width // columns), *size, rows, columns
-    kernels.swiglu.launch(-(-height // rows), *arguments, num_warps=rows * columns // 512)
+    kernels.swiglu.launch(-(-height // rows), *arguments, num_warps=warps)
     return Operand(out, None, plain), saved
 
 
@@ -261,5 +264,5 @@ def cross_entropy(logits: Tensor, labels: Tensor, grad: Tensor | Fp8 | None) -> 
     height, width = logits.shape
     losses, excess = floats(logits, height), floats(logits, height)
     arguments = logits, labels, losses, *(grad if isinstance(grad, Fp8) else (grad, None)), excess
-    kernels.cross_entropy.launch(height, *arguments, width, LOGITS.columns, num_warps=LOGITS.warps)
+    kernels.cross_entropy.launch(height, *arguments, width, 32 * LOGIT_WARPS, num_warps=LOGIT_WARPS)
     return losses, excess

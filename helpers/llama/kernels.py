@@ -213,9 +213,15 @@ def dropout(
 
 
 @triton.jit
+def exp(x):
+    """`tl.exp` takes twice the instructions, to keep results below 1e-38."""
+    return tl.exp2(1.4426950409 * x)
+
+
+@triton.jit
 def opening(gate, GELU: tl.constexpr):
     """SiLU(gate) / gate, or the same for GELU's tanh approximation."""
-    return tl.sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate)
+    return 1 / (1 + exp(-gate * (1.5957691216 + 0.0713548163 * gate * gate if GELU else 1)))
 
 
 @triton.jit
@@ -269,7 +275,7 @@ def swiglu_backward(
     d_gates, d_ups, outs = (), (), ()
     for byte in tl.static_range(4):
         row = 4 * word + byte
-        inside, pair_at = (row < height) & (column < width), row * 2 * width + column
+        inside, pair_at = (row < height) & (column < width), addresses(row, column, 2 * width)
         token_scale = load_per_row(saved_scales, row, height, 0.0)
         gate = tl.load(saved + pair_at, inside, 0.0).to(tl.float32) * token_scale
         up = tl.load(saved + width + pair_at, inside, 0.0).to(tl.float32) * token_scale
@@ -380,33 +386,40 @@ def rotate(
 
 
 @kernel
-def cross_entropy(logits, labels, losses, grad, scale, excess, width, COLUMNS: tl.constexpr):
+def cross_entropy(logits, labels, losses, grad, scale, excess, width, THREADS: tl.constexpr):
     """A token's loss, and its gradient: the softmax, less 1 at the label. With a `scale`, in E5M2.
 
-    The log-sum-exp takes one pass: the running sum is rescaled as the maximum grows.
+    The log-sum-exp takes one pass: a running sum is rescaled as its maximum grows. Each thread has
+    its own, over 2 x 8 logits at a time, so that none waits for another.
     """
     token = tl.program_id(0).to(tl.int64)
-    start, largest, total = logits + token * width, -3e38, 0.0
-    for first in range(0, width, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
+    start, pieces = logits + token * width, tl.cdiv(width, 16 * THREADS)
+    place = tl.arange(0, 2)[:, None, None] * THREADS + tl.arange(0, THREADS)[None, :, None]
+    place = 8 * place + tl.arange(0, 8)[None, None, :]
+    largest, total = tl.full((THREADS,), -3e38, tl.float32), tl.zeros((THREADS,), tl.float32)
+    for piece in range(pieces):
+        column = piece * 16 * THREADS + place
         value = tl.load(start + column, column < width, float("-inf")).to(tl.float32)
-        grown = tl.maximum(largest, tl.max(value))
-        total = total * tl.exp(largest - grown) + tl.sum(tl.exp(value - grown))
+        grown = tl.maximum(largest, tl.max(tl.max(value, 2), 0))
+        total *= exp(largest - grown)
+        total += tl.sum(tl.sum(exp(value - grown[None, :, None]), 2), 0)
         largest = grown
-    log_sum, label = largest + tl.log(total), tl.load(labels + token)
+    top, label = tl.max(largest), tl.load(labels + token)
+    log_sum = top + tl.log(tl.sum(total * exp(largest - top)))
     chosen = tl.load(start + label, (label >= 0) & (label < width), float("nan")).to(tl.float32)
     tl.store(losses + token, tl.where(label == -100, 0.0, log_sum - chosen))
     if grad is not None:
         tl.debug_barrier()  # `grad` may overwrite the logits
-        sums, pieces = tl.zeros((COLUMNS,), tl.float32), tl.cdiv(width, COLUMNS)
+        sums, label = tl.zeros((THREADS,), tl.float32), label.to(tl.int32)
         for piece in range(pieces):  # from the end, which is still in the cache
-            column = (pieces - 1 - piece) * COLUMNS + tl.arange(0, COLUMNS)
-            value = tl.load(start + column, column < width, float("-inf")).to(tl.float32)
-            value = tl.exp(value - log_sum)
+            column = (pieces - 1 - piece) * 16 * THREADS + place
+            inside = column < width
+            value = tl.load(start + column, inside, float("-inf"), eviction_policy="evict_first")
+            value = exp(value.to(tl.float32) - log_sum)
             value = tl.where(label == -100, 0.0, tl.where(column == label, value - 1, value))
             if scale is not None:
                 value = to_fp8(value, scale, E5M2)
-                sums += value.to(tl.float32)
-            tl.store(grad + token * width + column, value, column < width)
+                sums += tl.sum(tl.sum(value.to(tl.float32), 2), 0)
+            tl.store(grad + token * width + column, value, inside, eviction_policy="evict_first")
         if scale is not None:
             tl.store(excess + token, tl.sum(sums) * tl.load(scale))

@@ -27,11 +27,18 @@ from helpers.llama.layer import Grads, Parts, start_backward
 from helpers.llama.projection import Projection
 
 MOST_TOKENS = 4096  # with more, the copies cost more than Python does
+MOST_WORK = 2**39  # likewise, in tokens times the weights that a layer trains
 Run = Callable[..., Tensor]  # a layer's parts, the sequences' starts, x, other inputs -> its output
 
 
 def has_graphs(engine: str, x: Tensor) -> bool:
     return engine != "emulated" and can_capture(x)
+
+
+def is_short(layer: nn.Module, tokens: int) -> bool:
+    """Adapters hardly count: they add many launches, and little work."""
+    trained = sum(weight.numel() for weight in layer.parameters() if weight.requires_grad)
+    return tokens <= MOST_TOKENS and tokens * trained <= MOST_WORK
 
 
 def bucket(lengths: list[int]) -> tuple[int, list[int], int]:

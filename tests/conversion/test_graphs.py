@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graph_checks import GraphChecks
-from llama_checks import FAMILIES, fused, loss_and_grads, padded, small, tokens, worst
+from llama_checks import FAMILIES, fused, loss_and_grads, padded, small, tokens, with_lora, worst
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -94,3 +94,13 @@ def test_a_bucket_holds_its_sequences_and_there_are_few():
         assert sizes[0] == filler < max(128, sum(lengths) / 4)
         found.add((sum(sizes), len(sizes), longest))
     assert len(found) <= 20
+
+
+def test_a_large_layer_that_trains_has_no_graphs_and_with_lora_it_has(monkeypatch):
+    full = fused(small(use_cache=False))
+    lora = fused(with_lora(small(use_cache=False)))
+    weights = sum(weight.numel() for weight in full.model.layers[0].parameters())
+    monkeypatch.setattr(training_graphs, "MOST_WORK", 100 * weights)
+    for model, length, replays in (full, 101, False), (full, 100, True), (lora, 101, True):
+        loss_and_grads(model, tokens(shape=(1, length)))
+        assert (model.get_decoder().layers[0] in training_graphs.USERS) == replays

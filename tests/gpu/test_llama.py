@@ -191,6 +191,20 @@ class TestOperations:
         assert relative_error(logits, expected) < 1e-3
 
 
+@pytest.mark.parametrize("words", [50257, 128256])
+@pytest.mark.parametrize(("dtype", "spread"), [(torch.bfloat16, 5), (torch.float32, 1e9)])
+def test_cross_entropy_over_a_real_vocabulary_is_torch_s(ops, words, dtype, spread):
+    logits = (spread * torch.randn(9, words, device="cuda")).to(dtype)
+    logits[:, 1000:20000] = -torch.inf
+    labels = torch.randint(20000, words, (9,), device="cuda").index_fill(
+        0, torch.tensor(4).cuda(), -100
+    )
+    wide = logits.double().requires_grad_()
+    (exact := torch.nn.functional.cross_entropy(wide, labels, reduction="none")).sum().backward()
+    torch.testing.assert_close(ops.cross_entropy(logits, labels, logits)[0], exact.float())
+    torch.testing.assert_close(logits, wide.grad.to(dtype), rtol=0.01, atol=1e-12)
+
+
 def rotary_tables(count, width):
     angles = torch.randn(count, 19, width // 2, device="cuda").repeat(1, 1, 2)
     return angles.cos(), angles.sin()
@@ -241,7 +255,7 @@ def test_swiglu_keeps_a_token_in_registers(ops, width, gelu, monkeypatch):
     monkeypatch.setattr(ops.kernels.swiglu, "variants", {})
     ops.swiglu(draw(4, 2 * width), Forms(True, plain=True), gelu)
     (variant,) = ops.kernels.swiglu.variants.values()
-    assert variant.n_spills <= (2 if 8192 < width <= 16384 else 0)  # there, a thread has only 64
+    assert variant.n_spills == 0
 
 
 @pytest.mark.parametrize("window", [None, 1, 5, 500])
