@@ -160,7 +160,7 @@ def store_tile(
     """
     values = ()
     for byte in tl.static_range(4):
-        values += (scaled(four[byte], inverse_scale),)
+        values += (four[byte] if inverse_scale is None else scaled(four[byte], inverse_scale),)
     if rows is not None:
         for byte in tl.static_range(4):
             row = 4 * word + byte

@@ -25,8 +25,8 @@ def tensor_places(*kinds: type) -> list[int]:
 class Launcher:
     """A kernel, and the compiled variant that each kind of arguments has needed so far."""
 
-    def __init__(self, kernel: "JITFunction") -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: "JITFunction", **options: int) -> None:
+        self.kernel, self.options = kernel, FUSED_MULTIPLY_ADD | options
         self.variants: dict[tuple[object, ...], CompiledKernel] = {}
 
     def launch(self, programs: int, *args: Any, num_warps: int = 4) -> None:
@@ -40,5 +40,5 @@ class Launcher:
             return
         if len(self.variants) > 4096:  # every new length of batch adds some
             self.variants.clear()
-        options = {"num_warps": num_warps, **FUSED_MULTIPLY_ADD}
+        options = {"num_warps": num_warps, **self.options}
         self.variants[tuple(key)] = self.kernel[(programs,)](*args, **options)

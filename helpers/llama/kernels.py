@@ -6,19 +6,22 @@ An argument that is None removes its branch at compile time.
 # Triton reads a kernel's annotations as instructions, so only the constants can carry one.
 # mypy: ignore-errors
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
-from helpers.engines.kernels import addresses, rounded, store_tile, tile, to_fp8
+from helpers.engines.kernels import addresses, rounded, store_tile, tile
 from helpers.engines.launch import Launcher
 
 E4M3, E5M2 = tl.constexpr(tl.float8e4nv), tl.constexpr(tl.float8e5)
+RECIPROCAL = tl.constexpr("rcp.approx.ftz.f32 $0, $1;")  # one instruction, and off by one bit
 
 
-def kernel(function) -> Launcher:
+def kernel(function, **options) -> Launcher:
     """The number of tokens changes from batch to batch, and must not cause a new compilation."""
     varying = ["height", "positions", "b_start", "c_start", "threshold"]
-    return Launcher(triton.jit(function, do_not_specialize=varying))
+    return Launcher(triton.jit(function, do_not_specialize=varying), **options)
 
 
 @triton.jit
@@ -221,7 +224,8 @@ def exp(x):
 @triton.jit
 def opening(gate, GELU: tl.constexpr):
     """SiLU(gate) / gate, or the same for GELU's tanh approximation."""
-    return 1 / (1 + exp(-gate * (1.5957691216 + 0.0713548163 * gate * gate if GELU else 1)))
+    total = 1 + exp(-gate * (1.5957691216 + 0.0713548163 * gate * gate if GELU else 1))
+    return tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [total], tl.float32, True, 1)
 
 
 @triton.jit
@@ -265,41 +269,42 @@ def swiglu(
             tl.store(plain + at, value, inside)
 
 
-@kernel
+@partial(kernel, maxnreg=80)  # with a few registers more, a third fewer programs would run at once
 def swiglu_backward(
     grad, saved, saved_scales, rows, columns, plain, scale, weight_scales, largest,
     out_columns, out_plain, out_scale, GELU: tl.constexpr,
     height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     word, column = tile(width, ROWS // 4, COLUMNS)
-    d_gates, d_ups, outs = (), (), ()
+    d_gates, d_ups, outs, scale = (), (), (), tl.load(scale)
     for byte in tl.static_range(4):
         row = 4 * word + byte
         inside, pair_at = (row < height) & (column < width), addresses(row, column, 2 * width)
         token_scale = load_per_row(saved_scales, row, height, 0.0)
         gate = tl.load(saved + pair_at, inside, 0.0).to(tl.float32) * token_scale
         up = tl.load(saved + width + pair_at, inside, 0.0).to(tl.float32) * token_scale
-        d_out = tl.load(grad + row * width + column, inside, 0.0).to(tl.float32)
+        d_out = tl.load(grad + row * width + column, inside, 0.0).to(tl.float32) * (1 / scale)
         sigmoid = opening(gate, GELU)
-        bend = gate * (1 - sigmoid)
+        activated = gate * sigmoid
+        bend = activated * (1 - sigmoid)
         if GELU:
             bend *= 1.5957691216 + 0.2140644489 * gate * gate
-        d_gates += (d_out * up * (sigmoid * (1 + bend)),)
-        d_ups += (d_out * gate * sigmoid,)
-        outs += (gate * sigmoid * up,)
+        d_gates += (d_out * up * (sigmoid + bend),)
+        d_ups += (d_out * activated,)
+        outs += (activated * up,)
     for byte in tl.static_range(4):
         row = 4 * word + byte
-        store_plain(plain, d_gates[byte], row, column, height, width, 2 * width)
+        store_plain(plain, d_gates[byte] * scale, row, column, height, width, 2 * width)
         if plain is not None:
-            store_plain(plain + width, d_ups[byte], row, column, height, width, 2 * width)
+            store_plain(plain + width, d_ups[byte] * scale, row, column, height, width, 2 * width)
         store_plain(out_plain, outs[byte], row, column, height, width, width)
     shares = weight_shares(weight_scales, largest, column, width)
     store_tile(
-        d_gates, rows, columns, scale, word, column, height, width, 2 * width, 0, E5M2, shares
+        d_gates, rows, columns, None, word, column, height, width, 2 * width, 0, E5M2, shares
     )
     shares = weight_shares(weight_scales + width, largest, column, width)
     store_tile(
-        d_ups, rows, columns, scale, word, column, height, width, 2 * width, width, E5M2, shares
+        d_ups, rows, columns, None, word, column, height, width, 2 * width, width, E5M2, shares
     )
     store_tile(outs, None, out_columns, out_scale, word, column, height, width, width, 0, E4M3)
 
@@ -418,7 +423,7 @@ def cross_entropy(logits, labels, losses, grad, scale, excess, width, THREADS: t
             value = exp(value.to(tl.float32) - log_sum)
             value = tl.where(label == -100, 0.0, tl.where(column == label, value - 1, value))
             if scale is not None:
-                value = to_fp8(value, scale, E5M2)
+                value = rounded(value * (1 / tl.load(scale)), E5M2)
                 sums += tl.sum(tl.sum(value.to(tl.float32), 2), 0)
             tl.store(grad + token * width + column, value, inside, eviction_policy="evict_first")
         if scale is not None:
