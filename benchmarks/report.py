@@ -19,7 +19,7 @@ from benchmarks.experiments import fine_tuning_check, fine_tuning_long
 from benchmarks.experiments.llama_convergence import from_scratch_gaps
 from benchmarks.experiments.single_pass import gaps
 from benchmarks.experiments.te_split import COMPARED
-from benchmarks.headline import PICTURED, memory_and_speed
+from benchmarks.headline import memory_and_speed
 from helpers import recorded
 from helpers.analysis.validation import half_interval
 from helpers.benchmark.cases import (
@@ -73,8 +73,8 @@ def by_case(
 
 
 def headline(sizes: Collection[str] = SIZES) -> str:
-    cases = ["fp8-te", "fp8-torchao", "fp8-fused", "fp8-fused-8bit", "fp8-fused-lean"]
-    cases += "bf16-padding-free", "bf16-checkpointing", "fp8-fused-checkpointing"
+    cases = ["fp8-te", "fp8-te-current", "fp8-torchao"]
+    cases += "fp8-fused", "fp8-fused-8bit", "fp8-fused-lean"
     return by_case(lambda r: f"{r['speedup']:.2f}×, {signed(r['memory_change'])}", cases, sizes)
 
 
@@ -206,6 +206,25 @@ def fine_tuning_headline() -> str:
     return table(heading, ([setting, *cells(setting)] for setting in means.index.unique("setting")))
 
 
+def trainer_headline() -> str:
+    """Speed and memory under `Trainer`, beside the range of the real fine-tunes' gaps in loss."""
+    rows, means = benchmark(), all_fine_tunes().groupby(["setting", "case"]).mean().reset_index()
+
+    def cells(case: str, size: str) -> list[str]:
+        if not (row := rows.get((case, size))):
+            return ["–"] * 3
+        alike = means.setting.str.startswith("LoRA") == bool(TRAINER_SIZES[size].lora_rank)
+        found = means.loc[alike & (means.case == case), ["saved", "saved_bf16"]].stack()
+        loss = f"{signed(found.min(), 2)} to {signed(found.max(), 2)}" if len(found) else "–"
+        return [f"{row['speedup']:.2f}×", signed(row["memory_change"]), loss]
+
+    cases = ["fp8-fused", "fp8-torchao", "bf16-padding-free", "bf16-checkpointing"]
+    cases += "fp8-fused-checkpointing", "nf4-qlora-checkpointing"
+    lines = ([f"`{c}`", *cells(c, "trainer-1b"), *cells(c, "trainer-8b-lora")] for c in cases)
+    heading = ["Case", "1B in full: speed", "Memory", "Loss", "8B LoRA: speed", "Memory", "Loss"]
+    return table(heading, (line for line in lines if set(line[1:]) != {"–"}))
+
+
 def trainer_speed() -> str:
     def cell(row: dict[str, Any]) -> str:
         return f"{1000 * row['step_tokens'] / row['step_ms']:,.0f} **{row['speedup']:.2f}×**"
@@ -263,7 +282,7 @@ def forecast_errors() -> str:
 
 MAKERS = (
     *(headline, hardware, speed, memory, gradients, profile, convergence, single_pass, fp4),
-    *(te_split, launch, forecast_errors, trainer_pairs),
+    *(te_split, launch, forecast_errors, trainer_pairs, trainer_headline),
     *(fine_tuning, fine_tuning_headline, from_scratch, trainer_speed, decoding, drop_in),
 )
 TABLES: dict[str, Callable[[], str]] = {make.__name__: make for make in MAKERS}
@@ -274,7 +293,6 @@ TABLES |= {f"llama_{f.__name__}": partial(f, LLAMA_SIZES) for f in (headline, pr
 TABLES |= {
     f"trainer_{f.__name__}": partial(f, TRAINER_CASES, TRAINER_SIZES) for f in (memory, gradients)
 }
-TABLES["trainer_headline"] = partial(headline, [size for size in PICTURED if size in TRAINER_SIZES])
 
 
 def refreshed(page: str) -> str:
