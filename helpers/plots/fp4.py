@@ -66,7 +66,7 @@ def outliers(peaks: Mapping[str, float], x: Tensor, layer: str, title: str) -> N
         values = [peak for name, peak in peaks.items() if name.endswith(kind)]
         depth.semilogy(values, marker=marker, markersize=3.5, linewidth=1, label=kind)
     depth.set(title="Every layer's input", xlabel="transformer block", ylabel="amax ÷ RMS")
-    depth.axhline(24, color=COLORS["e2m1"], linestyle="--", linewidth=1)
+    depth.axhline(24, color="black", linestyle="--", linewidth=1)
     depth.set_ylim(bottom=1)
     ticks = [tick for tick in (1, 10, 24, 100) if tick < depth.get_ylim()[1]]
     depth.set_yticks(ticks, map(str, ticks))
