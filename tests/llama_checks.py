@@ -593,7 +593,9 @@ class FusedChecks:
         assert max(map(relative_error, d_weights, exact_weights)) < 0.25
         twin, twin_x, twin_weights = results(fused(plain, "fp8", "emulated"))
         assert relative_error(out[1:], twin[1:]) < 0.02 and relative_error(d_x, twin_x) < 0.06
-        assert max(map(relative_error, d_weights, twin_weights)) < 0.08
+        # The gradients of Q and K are sensitive: noise of 1e-4 on x moves the twin's own by up to 10%.
+        q, k, *others = map(relative_error, d_weights, twin_weights)
+        assert max(q, k) < 0.12 and max(others) < 0.06
 
     def test_ddp_and_fsdp2(self, tmp_path):
         """Two ranks on a CPU, and one on a GPU."""

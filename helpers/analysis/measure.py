@@ -20,7 +20,7 @@ from helpers.training.step import side_stream
 KERNEL_KINDS = {
     "attention": "^(?!triton).*(sdpa|flash|fmha|attention|cudnn|dot_do_o|convert_dq)",
     "matmul": "^(?!triton).*(nvjet|gemm|cutlass|cublas)|^(linear|mm)$",
-    "optimizer": "adam|multi_tensor|lerp",
+    "optimizer": "adam|multi_tensor(?!.*copy<)|lerp",
     "norm": r"\bln_|norm|gammabeta",
     "GELU": "gelu|swiglu|tanh|cast_transpose_fus",
     "FP8 cast, transpose": "cast_(t|fp8|stacked|on)|quantiz|transpose_|update_scales|^measure",

@@ -15,11 +15,7 @@ from helpers.serving.costs import Gpu
 from helpers.serving.shapes import Shape
 
 LLAMA = config_of(LLAMA_SIZES["llama-8b"])
-# docs/results.md reports both.
-MISSES = {
-    ("Llama 3.2 3B", "fp8-te"): "forecast_check",
-    ("llama-1b-short", "fp8-fused"): "benchmark",
-}
+MISS = "Llama 3.2 3B", "fp8-te"  # docs/results.md reports it
 
 
 @pytest.mark.parametrize("unseen", [False, True])
@@ -28,13 +24,13 @@ def test_it_agrees_with_the_recorded_steps(unseen):
     assert len(found) > 10 and found.notna().all(axis=None)
     assert (found["forecast gib"] / found["gib"] - 1).abs().max() < 0.1
     misses = found.index[(found["forecast speed"] - found["speed"]).abs() > 0.1]
-    assert set(misses) <= set(MISSES)
+    assert set(misses) <= {MISS}
 
 
-@pytest.mark.parametrize(("miss", "file"), MISSES.items())
-def test_a_miss_comes_from_waiting_and_not_from_the_kernels(miss, file):
-    (row,) = (row for row in recorded.load(file)["rows"] if (row["size"], row["case"]) == miss)
-    kernels_ms, told = sum(row["profile_ms"].values()), errors(file != "benchmark").loc[miss]
+def test_the_miss_comes_from_waiting_and_not_from_the_kernels():
+    rows = recorded.load("forecast_check")["rows"]
+    (row,) = (row for row in rows if (row["size"], row["case"]) == MISS)
+    kernels_ms, told = sum(row["profile_ms"].values()), errors().loc[MISS]
     assert kernels_ms == pytest.approx(told["forecast ms"], rel=0.05)
 
 

@@ -192,3 +192,8 @@ def test_the_llamas_have_as_many_weights_as_the_published_ones(name, weights):
     model = random_llama(LLAMA_SIZES[name], "meta")
     model.tie_weights()  # transformers 5.0 leaves this out on the meta device
     assert model.num_parameters() == weights
+
+
+def test_a_copy_of_several_tensors_is_no_part_of_the_optimizer():
+    copy = "multi_tensor_apply_kernel<TensorListMetadata<2>, at::native::Copy<int, int> >"
+    assert time_by_kind([(copy, 1000)])["other"] == 1

@@ -40,6 +40,7 @@ def test_all_cases_of_a_size_come_from_one_run(size):
 @pytest.mark.parametrize("size", [*report.SIZES, *LLAMA_SIZES])
 def test_only_the_broken_case_fails_the_check_of_its_gradients(size):
     rows, cases = report.benchmark(), LLAMA_SIZES[size].cases if size in LLAMA_SIZES else CASES
+    cases = [case for case in cases if (case, size) != ("fp8-te-current", "llama-8b")]  # no row
     errors = {case: rows[case, size]["gradient_error"] for case in cases}
     assert errors.pop(BROKEN) > 1.5 * MOST_ERROR and rows[BROKEN, size]["speedup"] is None
     assert max(errors.values()) < MOST_ERROR / 2
@@ -142,7 +143,7 @@ def test_the_long_run_and_the_second_model_show_what_the_course_says_of_them():
         fine_tuning_gaps(recorded.load(f"fine_tuning_{name}")).groupby("case").mean()
         for name in ("long", "check")
     )
-    assert 0.002 < long.saved["fp8-fused"] < 0.003 and long.exported["fp8-fused"] < 0.0025
+    assert long.loc["fp8-fused", ["saved", "exported"]].between(0.002, 0.003).all()
     assert long.saved["fp8-torchao"] / long.saved["fp8-fused"] == pytest.approx(2, abs=0.2)
     assert check.saved["fp8-fused"] < 0 < check.saved_bf16["fp8-fused"]
 
@@ -168,6 +169,21 @@ def test_the_rivals_under_trainer_do_what_the_course_says_of_them():
     assert mib["bf16-checkpointing"] < mib["fp8-fused"]
     savings = [1 - mib["fp8-fused"] / mib[case] for case in ("bf16-recompute", "bf16-eager")]
     assert savings == pytest.approx([0.09, 0.39], abs=0.005)
+
+
+def test_the_rivals_with_lora_do_what_the_course_says_of_them():
+    rows = {c: row for (c, size), row in report.benchmark().items() if size == "trainer-8b-lora"}
+    speed, mib = ({case: row[key] for case, row in rows.items()} for key in ("speedup", "peak_mib"))
+    qlora, ours = "nf4-qlora-checkpointing", "fp8-fused-checkpointing"
+    assert min(mib, key=mib.get) == min(speed, key=speed.get) == qlora
+    savings = 1 - mib[qlora] / mib[ours], 1 - mib["fp8-fused"] / mib["bf16-recompute"]
+    assert savings == pytest.approx([0.31, 0.41], abs=0.005)
+    assert speed[qlora] / speed[ours] == pytest.approx(1 / 3, abs=0.02)
+
+
+def test_te_s_kernels_are_level_with_ours_in_the_short_step():
+    te, ours = (report.benchmark()[case, "llama-1b-short"] for case in ("fp8-te", "fp8-fused"))
+    assert sum(te["profile_ms"].values()) == pytest.approx(ours["step_ms"], rel=0.05)
 
 
 def test_gaps_pair_each_run_with_the_bf16_run_of_its_seed():
