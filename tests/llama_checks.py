@@ -593,7 +593,7 @@ class FusedChecks:
         assert max(map(relative_error, d_weights, exact_weights)) < 0.25
         twin, twin_x, twin_weights = results(fused(plain, "fp8", "emulated"))
         assert relative_error(out[1:], twin[1:]) < 0.02 and relative_error(d_x, twin_x) < 0.06
-        # The gradients of Q and K are sensitive: noise of 1e-4 on x moves the twin's own by up to 10%.
+        # Noise of 1e-4 on x moves the twin's own gradients by up to 10%. Q and K differ most.
         q, k, *others = map(relative_error, d_weights, twin_weights)
         assert max(q, k) < 0.12 and max(others) < 0.06
 

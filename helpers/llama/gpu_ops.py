@@ -29,7 +29,7 @@ from helpers.numerics.scaling import dither_shift
 
 CHUNK = 4096
 E4M3, E5M2 = DTYPES["e4m3"], DTYPES["e5m2"]
-# Launch shapes, tuned on an H100.
+# Launch shapes, tuned on an H100 and an H200.
 CAST, TRANSPOSE_WEIGHTS, STREAM = Tile(128, 128, 8), Tile(64, 64, 4), Tile(16, 512, 4)
 SWIGLU_BACKWARD, DROPOUT, MATMUL = Tile(32, 128, 8), Tile(8, 512, 4), Tile(128, 64, 8)
 LOGIT_WARPS = 32  # so few tokens run at once that their logits stay in the cache
