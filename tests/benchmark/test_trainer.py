@@ -44,10 +44,9 @@ def test_padded_and_padding_free_runs_take_the_reference_s_first_step(name, monk
 
 
 @pytest.mark.parametrize(("recompute", "kept"), [(False, 3), (True, 2)])
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False)  # puts it back
 def test_with_lora_the_recomputing_rival_keeps_only_gate_and_up(recompute, kept, monkeypatch):
     make, saved = llama.random_llama, {}
-    setting = "skip_fwd_side_effects_in_bwd_under_checkpoint"
-    monkeypatch.setattr(torch._dynamo.config, setting, False)  # so that it is put back afterwards
     monkeypatch.setattr(llama, "random_llama", lambda size: make(size, "cpu"))
     size = replace(TRAINER_SIZES["trainer-8b-lora"], **SHAPE)
     case = Case("bf16", compile=True, recompute=recompute, chunked=False)
