@@ -28,6 +28,7 @@ from helpers.llama.projection import Projection
 
 MOST_TOKENS = 4096  # with more, the copies cost more than Python does
 MOST_WORK = 2**39  # likewise, in tokens times the weights that a layer trains
+LARGE = 2**24  # bytes, from which `copy_` is enough faster than `_foreach_copy_` to repay its launch
 Run = Callable[..., Tensor]  # a layer's parts, the sequences' starts, x, other inputs -> its output
 
 
@@ -59,10 +60,13 @@ def place_of(x: Tensor) -> Tensor:
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one launch for each dtype."""
+    """The small tensors share one launch for each dtype."""
     groups: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
-    for pair in zip(targets, sources, strict=True):
-        groups.setdefault(pair[0].dtype, []).append(pair)
+    for target, source in zip(targets, sources, strict=True):
+        if target.nbytes >= LARGE:
+            target.copy_(source)
+        else:
+            groups.setdefault(target.dtype, []).append((target, source))
     for pairs in groups.values():
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
