@@ -28,7 +28,7 @@ from helpers.llama.projection import Projection
 
 MOST_TOKENS = 4096  # with more, the copies cost more than Python does
 MOST_WORK = 2**39  # likewise, in tokens times the weights that a layer trains
-LARGE = 2**24  # bytes, from which `copy_` is enough faster than `_foreach_copy_` to repay its launch
+LARGE = 2**24  # bytes. From here, `copy_` beats `_foreach_copy_` by more than a launch costs
 Run = Callable[..., Tensor]  # a layer's parts, the sequences' starts, x, other inputs -> its output
 
 
@@ -36,9 +36,8 @@ def has_graphs(engine: str, x: Tensor) -> bool:
     return engine != "emulated" and can_capture(x)
 
 
-def is_short(layer: nn.Module, tokens: int) -> bool:
-    """Adapters hardly count: they add many launches, and little work."""
-    trained = sum(weight.numel() for weight in layer.parameters() if weight.requires_grad)
+def is_short(tokens: int, trained: float) -> bool:
+    """`trained` counts one layer's weights. Adapters have few: many launches, and little work."""
     return tokens <= MOST_TOKENS and tokens * trained <= MOST_WORK
 
 
