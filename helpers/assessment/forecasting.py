@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from helpers.errors import SettingError, at_least, one_of
-from helpers.llama.training_graphs import MOST_TOKENS
+from helpers.llama.training_graphs import is_short
 from helpers.serving.costs import CARDS, MOST_CONTEXT, Gpu, get_gpu
 from helpers.serving.shapes import Shape
 
@@ -117,6 +117,11 @@ class Step:
     def trained_weights(self) -> float:
         return self.trained * self.shape.block_weights + self.tables_train * self.tables
 
+    @property
+    def widths(self) -> tuple[int, int, int, int]:
+        shape = self.shape
+        return shape.width, shape.heads * shape.head, shape.kv_heads * shape.head, shape.mlp
+
     def memory(self, name: str) -> dict[str, float]:
         """Bytes at the step's peak, which comes at the start of backward or at its end."""
         shape, size = self.shape, self.bytes_a_weight(name)
@@ -129,8 +134,7 @@ class Step:
             "adapters": 12 * self.adapter_weights,  # in FP32, with their two moments
         }
         mlp = shape.mlp
-        widths = shape.width, shape.heads * shape.head, shape.kv_heads * shape.head, mlp
-        layer = self.tokens * way.saved(*widths)
+        layer = self.tokens * way.saved(*self.widths)
         layer += way.copies(size) * shape.block_weights // shape.layers
         kept = 2 * self.tokens * shape.width if self.checkpointing else layer
         in_layer = 6 * self.tokens * mlp + layer * self.checkpointing
@@ -161,6 +165,10 @@ class Step:
         outputs = self.tokens * sum(outputs * count for _, outputs, count in shape.matrices)
         moved = (way.traffic[0] + lora * way.adapter_traffic) * outputs
         moved += way.traffic[1] * self.bytes_a_weight(name) * shape.block_weights
+        layer_weights = (shape.block_weights + self.adapter_weights) // shape.layers
+        if replays := "fused" in name and is_short(self.tokens, layer_weights):
+            # Each pass copies its input, its output and the saved tensors: a read and a write.
+            moved += 4 * self.tokens * shape.layers * (4 * shape.width + way.saved(*self.widths))
         moved = passes * moved + 8 * self.tokens * shape.vocabulary
         optimizer = OPTIMIZER_TRAFFIC["lean" if "lean" in name else self.bytes_a_weight(name)]
         bandwidth = REACHED["memory"] * gpu.tb_per_s * 1e9
@@ -171,7 +179,7 @@ class Step:
             "norms, casts and the rest": moved / bandwidth,
             "optimizer": (optimizer * self.trained_weights + 28 * self.adapter_weights) / bandwidth,
         }
-        launch_ms = REPLAY_MS if "fused" in name and self.tokens <= MOST_TOKENS else way.launch_ms
+        launch_ms = REPLAY_MS if replays else way.launch_ms
         launches = passes * shape.layers * launch_ms * (LORA_LAUNCHES if lora else 1)
         return parts | {"waiting for Python": max(launches - sum(parts.values()), 0)}
 

@@ -114,8 +114,8 @@ def packed(
         real.flatten().nonzero()[:, 0],
     )
     layer = model.base_model.layers[0]
-    trained = sum(weight.numel() for weight in layer.parameters() if weight.requires_grad)
-    bucketed = has_graphs(layer.engine, ids) and is_short(edges[-1], trained)
+    weights = sum(weight.numel() for weight in layer.parameters())
+    bucketed = has_graphs(layer.engine, ids) and is_short(edges[-1], weights)
     filler, sizes, longest = bucket(lengths) if bucketed else (0, lengths, max(lengths))
 
     def sent(values: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from helpers.llama.layer import Grads, Parts, start_backward
 from helpers.llama.projection import Projection
 
 MOST_TOKENS = 4096  # with more, the copies cost more than Python does
-MOST_WORK = 2**39  # likewise, in tokens times the weights that a layer trains
+MOST_WORK = 2**39  # likewise, in tokens times a layer's weights
 LARGE = 2**24  # bytes. From here, `copy_` beats `_foreach_copy_` by more than a launch costs
 Run = Callable[..., Tensor]  # a layer's parts, the sequences' starts, x, other inputs -> its output
 
@@ -36,9 +36,8 @@ def has_graphs(engine: str, x: Tensor) -> bool:
     return engine != "emulated" and can_capture(x)
 
 
-def is_short(tokens: int, trained: float) -> bool:
-    """`trained` counts one layer's weights. Adapters have few: many launches, and little work."""
-    return tokens <= MOST_TOKENS and tokens * trained <= MOST_WORK
+def is_short(tokens: int, layer_weights: int) -> bool:
+    return tokens <= MOST_TOKENS and tokens * layer_weights <= MOST_WORK
 
 
 def bucket(lengths: list[int]) -> tuple[int, list[int], int]:
