@@ -26,7 +26,7 @@ CHUNK = 4096  # tokens whose logits are held at once
 # The share of the data sheet's peak that each kind of kernel reaches.
 REACHED = {"bf16": 0.72, "fp8": 0.69, "attention": 0.31, "memory": 0.8}
 # What an optimizer's step costs, in bytes moved for each weight. The keys are a weight's bytes.
-OPTIMIZER_TRAFFIC = {4: 28, 2: 18, "lean": 15}
+OPTIMIZER_TRAFFIC = {4: 28, 2: 18, "lean": 20}
 LORA_LAUNCHES = 1.32  # adapters make Python's time for a layer this much longer
 REPLAY_MS = 2.2  # Python's time for a fused layer that replays from CUDA graphs, under Trainer
 NO_TOWER = ", without the vision tower"
@@ -70,9 +70,9 @@ WAYS = {
     "fp8-fused": Way(
         saved=lambda width, q, k, mlp: 2 * width + 4 * q + 4 * k + 2 * mlp,
         copies=lambda size: 0,
-        traffic=(19.8, 2.0),
-        adapter_traffic=10,
-        launch_ms=4.7,
+        traffic=(16, 3),
+        adapter_traffic=7,
+        launch_ms=3.7,
     ),
 }
 WAYS["fp8-fused-lean"] = WAYS["fp8-fused"]

@@ -55,7 +55,7 @@ def drop_in(work: Workload, converted: list[str], tokens: int) -> Cost:
     Either the step is not compiled, or Python pays for each break. In neither case is it smaller.
     """
     cost = estimate(work, converted, tokens)
-    eager = cost.fp8_ms + NOT_COMPILING * cost.bf16_ms
+    eager = estimate(work, converted, tokens, NOT_COMPILING).fp8_ms
     broken = max(cost.fp8_ms, GRAPH_BREAK_MS * len(converted))
     return replace(cost, fp8_ms=min(eager, broken), fp8_mib=max(cost.fp8_mib, cost.bf16_mib))
 

@@ -167,12 +167,15 @@ def peak_bytes(work: Workload, converted: Collection[str], grow: float) -> float
     return total - min(saving, grow * work.activation_bytes / 2)
 
 
-def estimate(work: Workload, converted: Collection[str], tokens: int | None = None) -> Cost:
+def estimate(
+    work: Workload, converted: Collection[str], tokens: int | None = None, extra: float = 0.0
+) -> Cost:
     """What the recorded GPU would make of this step, if it had `tokens` tokens.
 
     A step takes as long as the slower of two: the GPU's kernels, and Python launching them.
     A model that does more between its matmuls than a compiled GPT takes longer than this in both
     precisions, so the ratio is worth more than the milliseconds.
+    `extra` is further GPU work in the FP8 step, as a share of the BF16 step's.
     """
     matmuls = recorded.load("break_even")
     grow = tokens / work.tokens if tokens else 1.0
@@ -181,7 +184,8 @@ def estimate(work: Workload, converted: Collection[str], tokens: int | None = No
 
     width = float(np.median([width_of(call) for call in work.calls]))
     rest = bf16.sum() * time_outside_matmuls(width)
-    kernels = bf16.sum() + rest, fp8[chosen].sum() + bf16[~chosen].sum() + rest
+    whole = bf16.sum() + rest
+    kernels = whole, fp8[chosen].sum() + bf16[~chosen].sum() + rest + extra * whole
     plain, te = launch_ms("bf16-eager"), launch_ms("fp8-te-eager")
     shares = np.array([call.share for call in work.calls])
     launches = plain * shares.sum(), te * shares[chosen].sum() + plain * shares[~chosen].sum()

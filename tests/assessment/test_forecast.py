@@ -15,23 +15,15 @@ from helpers.serving.costs import Gpu
 from helpers.serving.shapes import Shape
 
 LLAMA = config_of(LLAMA_SIZES["llama-8b"])
-MISS = "Llama 3.2 3B", "fp8-te"  # docs/results.md reports it
 
 
 @pytest.mark.parametrize("unseen", [False, True])
 def test_it_agrees_with_the_recorded_steps(unseen):
     found = errors(unseen)
     assert len(found) > 10 and found.notna().all(axis=None)
-    assert (found["forecast gib"] / found["gib"] - 1).abs().max() < 0.1
-    misses = found.index[(found["forecast speed"] - found["speed"]).abs() > 0.1]
-    assert set(misses) <= {MISS}
-
-
-def test_the_miss_comes_from_waiting_and_not_from_the_kernels():
-    rows = recorded.load("forecast_check")["rows"]
-    (row,) = (row for row in rows if (row["size"], row["case"]) == MISS)
-    kernels_ms, told = sum(row["profile_ms"].values()), errors().loc[MISS]
-    assert kernels_ms == pytest.approx(told["forecast ms"], rel=0.05)
+    assert (found["forecast gib"] / found["gib"] - 1).abs().max() < 0.05
+    assert (found["forecast ms"] / found["ms"] - 1).abs().max() < 0.1
+    assert (found["forecast speed"] - found["speed"]).abs().max() < 0.07
 
 
 def test_a_short_step_takes_as_long_as_a_recorded_micro_batch_of_one_chat():

@@ -167,7 +167,7 @@ def test_the_drop_in_estimate_agrees_with_the_recording():
     for (name, size), own in rows.groupby(["model", "tokens"]):
         baseline = own.query("engine == 'torch' and compiled")["step_ms"].item()
         best = baseline / own.query("engine != 'torch'")["step_ms"].min()
-        assert predict(name, [size])[size] == pytest.approx(best, abs=0.1)
+        assert predict(name, [size])[size] == pytest.approx(best, abs=0.05)
 
 
 @pytest.mark.parametrize("fuse", [False, True])

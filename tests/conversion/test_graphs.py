@@ -96,11 +96,26 @@ def test_a_bucket_holds_its_sequences_and_there_are_few():
     assert len(found) <= 20
 
 
-def test_a_large_layer_that_trains_has_no_graphs_and_with_lora_it_has(monkeypatch):
-    full = fused(small(use_cache=False))
-    lora = fused(with_lora(small(use_cache=False)))
-    weights = sum(weight.numel() for weight in full.model.layers[0].parameters())
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_layer_with_work_enough_has_no_graphs(lora, monkeypatch):
+    model = small(use_cache=False)
+    model = fused(with_lora(model) if lora else model)
+    layer = model.get_decoder().layers[0]
+    weights = sum(weight.numel() for weight in layer.parameters())
     monkeypatch.setattr(training_graphs, "MOST_WORK", 100 * weights)
-    for model, length, replays in (full, 101, False), (full, 100, True), (lora, 101, True):
+    for length, replays in (101, False), (100, True):
         loss_and_grads(model, tokens(shape=(1, length)))
-        assert (model.get_decoder().layers[0] in training_graphs.USERS) == replays
+        assert (layer in training_graphs.USERS) == replays
+
+
+def test_large_and_small_tensors_of_any_dtype_are_copied_alike(monkeypatch):
+    monkeypatch.setattr(training_graphs, "LARGE", 64)
+    generator = torch.Generator().manual_seed(0)
+    sources = [
+        torch.randint(1, 100, (size,), generator=generator).to(dtype)
+        for size in (0, 15, 16, 31, 32, 500)
+        for dtype in (torch.int32, torch.bfloat16)
+    ]
+    targets = [*map(torch.zeros_like, sources)]
+    training_graphs.copy_each(targets, sources)
+    assert all(map(torch.equal, targets, sources))

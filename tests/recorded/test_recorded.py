@@ -40,7 +40,6 @@ def test_all_cases_of_a_size_come_from_one_run(size):
 @pytest.mark.parametrize("size", [*report.SIZES, *LLAMA_SIZES])
 def test_only_the_broken_case_fails_the_check_of_its_gradients(size):
     rows, cases = report.benchmark(), LLAMA_SIZES[size].cases if size in LLAMA_SIZES else CASES
-    cases = [case for case in cases if (case, size) != ("fp8-te-current", "llama-8b")]  # no row
     errors = {case: rows[case, size]["gradient_error"] for case in cases}
     assert errors.pop(BROKEN) > 1.5 * MOST_ERROR and rows[BROKEN, size]["speedup"] is None
     assert max(errors.values()) < MOST_ERROR / 2
@@ -163,7 +162,8 @@ def test_under_trainer_the_cases_are_right_and_face_the_fastest_bf16(size):
 def test_the_rivals_under_trainer_do_what_the_course_says_of_them():
     rows = {case: row for (case, size), row in report.benchmark().items() if size == "trainer-1b"}
     speed, mib = ({case: row[key] for case, row in rows.items()} for key in ("speedup", "peak_mib"))
-    assert speed["fp8-fused"] == pytest.approx(speed["bf16-padding-free"], rel=0.05)
+    assert 0.5 < (speed["bf16-padding-free"] - 1) / (speed["fp8-fused"] - 1) < 0.75
+    assert speed["fp8-fused-padding-free"] / speed["fp8-fused"] == pytest.approx(1.09, abs=0.005)
     assert 1.8 < speed["fp8-fused"] / speed["bf16-checkpointing"] < 2
     assert 0.95 * mib["bf16-checkpointing"] < mib["fp8-fused-checkpointing"]
     assert mib["bf16-checkpointing"] < mib["fp8-fused"]
@@ -179,6 +179,13 @@ def test_the_rivals_with_lora_do_what_the_course_says_of_them():
     savings = 1 - mib[qlora] / mib[ours], 1 - mib["fp8-fused"] / mib["bf16-recompute"]
     assert savings == pytest.approx([0.31, 0.41], abs=0.005)
     assert speed[qlora] / speed[ours] == pytest.approx(1 / 3, abs=0.02)
+    assert 0.5 < (speed["bf16-padding-free"] - 1) / (speed["fp8-fused"] - 1) < 0.75
+
+
+def test_the_lean_optimizer_costs_the_speed_that_the_course_says():
+    rows = report.benchmark()
+    for lean, plain in ("bf16-lean", BASELINE), ("fp8-fused-lean", "fp8-fused"):
+        assert 0.97 <= rows[lean, "llama-8b"]["speedup"] / rows[plain, "llama-8b"]["speedup"] < 0.99
 
 
 def test_te_s_kernels_are_level_with_ours_in_the_short_step():
