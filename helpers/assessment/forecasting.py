@@ -72,7 +72,7 @@ WAYS = {
         copies=lambda size: 0,
         traffic=(16, 3),
         adapter_traffic=7,
-        launch_ms=3.7,
+        launch_ms=3.7,  # an upper bound, from a LoRA step of 3,072 tokens that kept the GPU busy
     ),
 }
 WAYS["fp8-fused-lean"] = WAYS["fp8-fused"]
