@@ -17,6 +17,15 @@ from helpers.hub import smollm
 from helpers.recorded.gaps import SCORES, fine_tuning_gaps
 
 
+def rows_of(size):
+    return {case: row for (case, name), row in report.benchmark().items() if name == size}
+
+
+def speed_and_memory(size):
+    rows = rows_of(size)
+    return [{case: row[key] for case, row in rows.items()} for key in ("speedup", "peak_mib")]
+
+
 @pytest.fixture
 def trial(tmp_path, monkeypatch):
     monkeypatch.setenv("FP8_COURSE_RECORDED", str(tmp_path))
@@ -149,7 +158,7 @@ def test_the_long_run_and_the_second_model_show_what_the_course_says_of_them():
 
 @pytest.mark.parametrize("size", TRAINER_SIZES)
 def test_under_trainer_the_cases_are_right_and_face_the_fastest_bf16(size):
-    rows = {case: row for (case, name), row in report.benchmark().items() if name == size}
+    rows = rows_of(size)
     assert len({row["sitting"] for row in rows.values()}) == 1
     assert len({row["step_tokens"] for row in rows.values()}) == 1
     noisy = TRAINER_SIZES[size].lora_dropout  # the reference has none
@@ -160,8 +169,7 @@ def test_under_trainer_the_cases_are_right_and_face_the_fastest_bf16(size):
 
 
 def test_the_rivals_under_trainer_do_what_the_course_says_of_them():
-    rows = {case: row for (case, size), row in report.benchmark().items() if size == "trainer-1b"}
-    speed, mib = ({case: row[key] for case, row in rows.items()} for key in ("speedup", "peak_mib"))
+    speed, mib = speed_and_memory("trainer-1b")
     assert 0.5 < (speed["bf16-padding-free"] - 1) / (speed["fp8-fused"] - 1) < 0.75
     assert speed["fp8-fused-padding-free"] / speed["fp8-fused"] == pytest.approx(1.09, abs=0.005)
     assert 1.8 < speed["fp8-fused"] / speed["bf16-checkpointing"] < 2
@@ -172,8 +180,7 @@ def test_the_rivals_under_trainer_do_what_the_course_says_of_them():
 
 
 def test_the_rivals_with_lora_do_what_the_course_says_of_them():
-    rows = {c: row for (c, size), row in report.benchmark().items() if size == "trainer-8b-lora"}
-    speed, mib = ({case: row[key] for case, row in rows.items()} for key in ("speedup", "peak_mib"))
+    speed, mib = speed_and_memory("trainer-8b-lora")
     qlora, ours = "nf4-qlora-checkpointing", "fp8-fused-checkpointing"
     assert min(mib, key=mib.get) == min(speed, key=speed.get) == qlora
     savings = 1 - mib[qlora] / mib[ours], 1 - mib["fp8-fused"] / mib["bf16-recompute"]
@@ -183,9 +190,9 @@ def test_the_rivals_with_lora_do_what_the_course_says_of_them():
 
 
 def test_the_lean_optimizer_costs_the_speed_that_the_course_says():
-    rows = report.benchmark()
+    speed, _ = speed_and_memory("llama-8b")
     for lean, plain in ("bf16-lean", BASELINE), ("fp8-fused-lean", "fp8-fused"):
-        assert 0.97 <= rows[lean, "llama-8b"]["speedup"] / rows[plain, "llama-8b"]["speedup"] < 0.99
+        assert 0.97 <= speed[lean] / speed[plain] < 0.99
 
 
 def test_te_s_kernels_are_level_with_ours_in_the_short_step():
