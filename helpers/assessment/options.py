@@ -14,6 +14,7 @@ from torch import nn
 
 from helpers.analysis.memory import MIB
 from helpers.assessment.forecasting import NO_TOWER, Step
+from helpers.assessment.layer_errors import Call
 from helpers.assessment.model_copy import ModelCopy
 from helpers.assessment.step_cost import (
     Cost,
@@ -39,14 +40,20 @@ if TYPE_CHECKING:
 
 LINEARS, FUSED, TORCHAO = "fp8-linears", "fp8-fused", "fp8-torchao"
 CONTEXT = 2048  # an estimate takes a step to be made of sequences this long
-# From the recorded `conversion` experiment: the share by which an eager step is longer than a
-# compiled one, and Python's time for each converted layer in a compiled step.
-NOT_COMPILING, GRAPH_BREAK_MS = 0.4, 3.2
+# Fitted to the speedups in the recorded `conversion` experiment: the share by which an eager step
+# is longer than a compiled one, and Python's time for a converted layer in each of the two.
+NOT_COMPILING, EAGER_MS, GRAPH_BREAK_MS = 0.45, 1.4, 3.2
 GPT_TOKENS = 8192  # the recorded GPTs say nothing of steps much smaller than theirs
 
 
 def way_of(report: Report) -> str:
     return FUSED if report.fused else LINEARS
+
+
+def dither_ms(call: Call) -> float:
+    """Hashing a weight reads it. Dividing it, and any gradient, by the factors reads and writes."""
+    moved = (3 + 2 * call.weight_grad) * call.weight_bytes * call.inputs * call.outputs
+    return moved / GPUS["H100"].tb_per_s / 1e9
 
 
 def drop_in(work: Workload, converted: list[str], tokens: int) -> Cost:
@@ -55,8 +62,10 @@ def drop_in(work: Workload, converted: list[str], tokens: int) -> Cost:
     Either the step is not compiled, or Python pays for each break. In neither case is it smaller.
     """
     cost = estimate(work, converted, tokens)
+    dithering = sum(dither_ms(call) for call in work.calls if call.name in converted)
     eager = estimate(work, converted, tokens, NOT_COMPILING).fp8_ms
-    broken = max(cost.fp8_ms, GRAPH_BREAK_MS * len(converted))
+    eager = max(eager + dithering, EAGER_MS * len(converted))
+    broken = max(cost.fp8_ms + dithering, GRAPH_BREAK_MS * len(converted))
     return replace(cost, fp8_ms=min(eager, broken), fp8_mib=max(cost.fp8_mib, cost.bf16_mib))
 
 

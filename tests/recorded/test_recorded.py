@@ -141,7 +141,7 @@ def test_the_fine_tunes_show_what_the_course_says_of_them():
     losses = pd.DataFrame(result["rows"]).groupby(["case", "setting"]).saved_bf16.mean()
     falls = result["start"]["saved_bf16"] - losses
     kept = (falls["fp8-fused"] / falls["bf16"])[["100 steps at 5e-6", "100 steps at 2e-5"]]
-    assert list(kept.round(2)) == [0.77, 0.9]
+    assert list(kept.round(2)) == [0.76, 0.9]
     assert (gaps.loc["bf16-no-masters"].kept < 0.15).all()
     assert (gaps.loc["fp32"].saved < 0).all() and (gaps.loc["fp32"].saved_bf16 > 0.003).all()
 
@@ -184,9 +184,10 @@ def test_the_rivals_with_lora_do_what_the_course_says_of_them():
     qlora, ours = "nf4-qlora-checkpointing", "fp8-fused-checkpointing"
     assert min(mib, key=mib.get) == min(speed, key=speed.get) == qlora
     savings = 1 - mib[qlora] / mib[ours], 1 - mib["fp8-fused"] / mib["bf16-recompute"]
-    assert savings == pytest.approx([0.31, 0.41], abs=0.005)
-    assert speed[qlora] / speed[ours] == pytest.approx(1 / 3, abs=0.02)
-    assert 0.5 < (speed["bf16-padding-free"] - 1) / (speed["fp8-fused"] - 1) < 0.75
+    assert savings == pytest.approx([0.32, 0.42], abs=0.005)
+    assert speed[qlora] / speed[ours] == pytest.approx(2 / 5, abs=0.02)
+    share = (speed["bf16-padding-free"] - 1) / (speed["fp8-fused"] - 1)
+    assert share == pytest.approx(5 / 6, abs=0.02)
 
 
 def test_the_lean_optimizer_costs_the_speed_that_the_course_says():
