@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import transformer_engine.pytorch as te
@@ -45,6 +46,20 @@ def keep_bad_values_visible(out: Tensor, x: Tensor, weight: Tensor) -> None:
         out.grad_fn.register_hook(after_backward)
 
 
+class ScaleColumns(torch.autograd.Function):
+    """`x * factors.T`, rounded straight to x's dtype. A plain `*` stores both products in FP32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factors: Tensor) -> Tensor:
+        ctx.factors = factors
+        return torch.mul(x, factors.T, out=x.new_empty(x.shape))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative()
+        return torch.mul(grad, ctx.factors.T, out=grad.new_empty(grad.shape)), None
+
+
 @torch.compiler.disable
 def linear(
     x: Tensor, weight: Tensor, factors: Tensor, recipe: Recipe, dtype: torch.dtype
@@ -60,6 +75,4 @@ def linear(
     with te.autocast(enabled=True, recipe=settings):
         out = torch.func.functional_call(layer, {"weight": weight}, (x,), tie_weights=False)
     keep_bad_values_visible(out, x, weight)
-    if out.requires_grad:
-        out.register_hook(refuse_second_derivative)
-    return (out * factors.T).to(dtype)
+    return ScaleColumns.apply(out, factors)

@@ -91,6 +91,21 @@ class TestTE(GpuChecks):
         errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
         assert max(errors) < 0.01, errors
 
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+    def test_scaling_the_columns_rounds_once_and_makes_no_wider_copy(self, dtype):
+        from helpers.engines.te_linear import ScaleColumns
+
+        torch.manual_seed(0)
+        x, grad = (torch.randn(256, 512, device="cuda", dtype=dtype) for _ in range(2))
+        factors = 1 + torch.rand(512, 1, device="cuda")
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        out = ScaleColumns.apply(x.requires_grad_(), factors)
+        (x_grad,) = torch.autograd.grad(out, x, grad)
+        assert torch.cuda.max_memory_allocated() - before <= 2 * x.nbytes
+        assert torch.equal(out, (x.float() * factors.T).to(dtype))
+        assert torch.equal(x_grad, (grad.float() * factors.T).to(dtype))
+
     @pytest.mark.parametrize("mixed", [False, True])
     def test_nvfp4_hands_te_only_bf16(self, monkeypatch, mixed):
         """With FP8 standing in for NVFP4's kernels, so that it runs before Blackwell."""
