@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import transformer_engine.pytorch as te
@@ -46,28 +45,11 @@ def keep_bad_values_visible(out: Tensor, x: Tensor, weight: Tensor) -> None:
         out.grad_fn.register_hook(after_backward)
 
 
-class ScaleColumns(torch.autograd.Function):
-    """`x * factors.T`, rounded straight to x's dtype. A plain `*` stores both products in FP32."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factors: Tensor) -> Tensor:
-        ctx.factors = factors
-        return torch.mul(x, factors.T, out=x.new_empty(x.shape))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative()
-        return torch.mul(grad, ctx.factors.T, out=grad.new_empty(grad.shape)), None
-
-
 @torch.compiler.disable
-def linear(
-    x: Tensor, weight: Tensor, factors: Tensor, recipe: Recipe, dtype: torch.dtype
-) -> Tensor:
-    """(x @ weight.T) * factors.T, where `factors` is [outputs, 1]."""
+def matmul(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Tensor:
     if recipe.hadamard and {x.dtype, dtype} != {torch.bfloat16}:
         with torch.autocast("cuda", torch.bfloat16):  # TE rotates BF16 inputs and gradients only
-            return linear(x.bfloat16(), weight, factors, recipe, torch.bfloat16).to(dtype)
+            return matmul(x.bfloat16(), weight, recipe, torch.bfloat16)
     if not torch.is_autocast_enabled("cuda"):  # TE then wants one dtype
         weight = weight.to(dtype)
     layer, settings = weightless_linear(weight.shape, recipe, x.device)
@@ -75,4 +57,16 @@ def linear(
     with te.autocast(enabled=True, recipe=settings):
         out = torch.func.functional_call(layer, {"weight": weight}, (x,), tie_weights=False)
     keep_bad_values_visible(out, x, weight)
-    return ScaleColumns.apply(out, factors)
+    if out.requires_grad:
+        out.register_hook(refuse_second_derivative)
+    return out
+
+
+def linear(
+    x: Tensor, weight: Tensor, factors: Tensor, recipe: Recipe, dtype: torch.dtype
+) -> Tensor:
+    """(x @ weight.T) * factors.T, where `factors` is [outputs, 1].
+
+    The scaling stays in sight of torch.compile, which spares it a copy of the output in FP32.
+    """
+    return (matmul(x, weight, recipe, dtype) * factors.T).to(dtype)

@@ -35,6 +35,19 @@ class GpuChecks(ConversionChecks):
             assert relative_error(model.cpu()(x), before) < 0.015
         assert torch.equal(model.cuda()(x.cuda()), before)
 
+    def test_a_compiled_model_agrees_with_an_eager_one(self):
+        torch.manual_seed(0)
+        plain, x, results = mlp(), torch.randn(3, 9, 32, device="cuda"), []
+        torch.compiler.reset()
+        for prepare in lambda model: model, torch.compile:
+            model, _ = self.convert(copy.deepcopy(plain), keep_head=False)
+            with torch.autocast("cuda", torch.bfloat16):
+                out = prepare(model)(x)
+            out.backward(x.to(out))
+            results.append((out, gradients(model)))
+        errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
+        assert max(errors) < 0.03 and results[1][0].dtype == torch.bfloat16, errors
+
     @pytest.mark.hopper
     def test_the_matmul_is_another_kernel_than_bf16s(self):
         plain = nn.Linear(512, 512, bias=False).to("cuda", torch.bfloat16)
@@ -90,21 +103,6 @@ class TestTE(GpuChecks):
             results.append((out, gradients(layer)))
         errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
         assert max(errors) < 0.01, errors
-
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-    def test_scaling_the_columns_rounds_once_and_makes_no_wider_copy(self, dtype):
-        from helpers.engines.te_linear import ScaleColumns
-
-        torch.manual_seed(0)
-        x, grad = (torch.randn(256, 512, device="cuda", dtype=dtype) for _ in range(2))
-        factors = 1 + torch.rand(512, 1, device="cuda")
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        out = ScaleColumns.apply(x.requires_grad_(), factors)
-        (x_grad,) = torch.autograd.grad(out, x, grad)
-        assert torch.cuda.max_memory_allocated() - before <= 2 * x.nbytes
-        assert torch.equal(out, (x.float() * factors.T).to(dtype))
-        assert torch.equal(x_grad, (grad.float() * factors.T).to(dtype))
 
     @pytest.mark.parametrize("mixed", [False, True])
     def test_nvfp4_hands_te_only_bf16(self, monkeypatch, mixed):
