@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from helpers.analysis.memory import MIB
-from helpers.assessment.forecasting import NO_TOWER, Step
+from helpers.assessment.forecasting import NO_TOWER, REACHED, Step
 from helpers.assessment.layer_errors import Call
 from helpers.assessment.model_copy import ModelCopy
 from helpers.assessment.step_cost import (
@@ -53,7 +53,7 @@ def way_of(report: Report) -> str:
 def dither_ms(call: Call) -> float:
     """Hashing a weight reads it. Dividing it, and any gradient, by the factors reads and writes."""
     moved = (3 + 2 * call.weight_grad) * call.weight_bytes * call.inputs * call.outputs
-    return moved / GPUS["H100"].tb_per_s / 1e9
+    return moved / (REACHED["memory"] * GPUS["H100"].tb_per_s * 1e9)
 
 
 def drop_in(work: Workload, converted: list[str], tokens: int) -> Cost:
@@ -61,12 +61,15 @@ def drop_in(work: Workload, converted: list[str], tokens: int) -> Cost:
 
     Either the step is not compiled, or Python pays for each break. In neither case is it smaller.
     """
-    cost = estimate(work, converted, tokens)
     dithering = sum(dither_ms(call) for call in work.calls if call.name in converted)
-    eager = estimate(work, converted, tokens, NOT_COMPILING).fp8_ms
-    eager = max(eager + dithering, EAGER_MS * len(converted))
-    broken = max(cost.fp8_ms + dithering, GRAPH_BREAK_MS * len(converted))
-    return replace(cost, fp8_ms=min(eager, broken), fp8_mib=max(cost.fp8_mib, cost.bf16_mib))
+    ways = []
+    for extra, layer_ms in (NOT_COMPILING, EAGER_MS), (0.0, GRAPH_BREAK_MS):
+        step = estimate(work, converted, tokens, extra)
+        ms, python_ms = step.fp8_ms + dithering, layer_ms * len(converted)
+        waits = step.launch_bound or python_ms > ms
+        ways.append(replace(step, fp8_ms=max(ms, python_ms), launch_bound=waits))
+    cost = min(ways, key=lambda way: way.fp8_ms)
+    return replace(cost, fp8_mib=max(cost.fp8_mib, cost.bf16_mib))
 
 
 def estimated(copy: ModelCopy, report: Report, work: Workload, tokens: int) -> dict[str, Cost]:

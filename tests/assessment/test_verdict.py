@@ -12,6 +12,7 @@ import helpers
 from benchmarks.experiments.conversion import predict
 from helpers import Recipe, recorded
 from helpers.assessment.layer_errors import Call
+from helpers.assessment.options import EAGER_MS, drop_in
 from helpers.assessment.step_cost import AMAX_PASS, Cost, Workload, estimate, trace
 from helpers.assessment.verdict import WORTHWHILE
 from helpers.errors import DivergedError, SettingError
@@ -198,6 +199,14 @@ def test_the_estimate_by_hand():
     assert cost(4096, 32768).bf16_ms == pytest.approx(48)
     assert cost(4096, converted=()).speedup == 1
     assert cost(1024, 16).launch_bound and cost(1024, 16).speedup == pytest.approx(0.1 / 0.5)
+
+
+@pytest.mark.parametrize(("tokens", "waits"), [(16, True), (8192, True), (2**20, False)])
+def test_a_drop_in_step_says_when_python_sets_its_time(tokens, waits):
+    """At 8,192 tokens the GPU needs 0.75 ms: longer than TE's launches, but less than ours."""
+    work = Workload((Call("a", 16384, 1024, 4096, True, True),), 0, 0)
+    cost = drop_in(work, ["a"], tokens)
+    assert cost.launch_bound == waits == (cost.fp8_ms == EAGER_MS)
 
 
 def test_the_real_recordings_favour_only_wide_models_and_large_steps(monkeypatch):
