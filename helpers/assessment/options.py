@@ -42,7 +42,7 @@ LINEARS, FUSED, TORCHAO = "fp8-linears", "fp8-fused", "fp8-torchao"
 CONTEXT = 2048  # an estimate takes a step to be made of sequences this long
 # Fitted to the speedups in the recorded `conversion` experiment: the share by which an eager step
 # is longer than a compiled one, and Python's time for a converted layer in each of the two.
-NOT_COMPILING, EAGER_MS, GRAPH_BREAK_MS = 0.45, 1.4, 3.2
+NOT_COMPILING, EAGER_MS, GRAPH_BREAK_MS = 0.45, 1.4, 2.9
 GPT_TOKENS = 8192  # the recorded GPTs say nothing of steps much smaller than theirs
 
 
