@@ -53,12 +53,17 @@ def matmul(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Ten
     if not torch.is_autocast_enabled("cuda"):  # TE then wants one dtype
         weight = weight.to(dtype)
     layer, settings = weightless_linear(weight.shape, recipe, x.device)
+    weight = torch.ops.aten._unsafe_view(weight, weight.shape)  # an alias, which we may empty
     # Opened here, not around the model, so that activation checkpointing recomputes in FP8 too.
     with te.autocast(enabled=True, recipe=settings):
         out = torch.func.functional_call(layer, {"weight": weight}, (x,), tie_weights=False)
     keep_bad_values_visible(out, x, weight)
     if out.requires_grad:
         out.register_hook(refuse_second_derivative)
+        # TE saves the weight beside its rounded copy, but then reads only its shape. This one is
+        # no parameter, so its values would cost up to four bytes each until the backward pass.
+        if not getattr(settings, "backward_override", None):
+            weight.data = weight.new_full((), torch.nan).expand_as(weight)
     return out
 
 

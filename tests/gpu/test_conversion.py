@@ -48,6 +48,23 @@ class GpuChecks(ConversionChecks):
         errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
         assert max(errors) < 0.03 and results[1][0].dtype == torch.bfloat16, errors
 
+    @pytest.mark.parametrize(
+        "prepare", [lambda layer: layer, torch.compile], ids=["eager", "compiled"]
+    )
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["trained", "frozen"])
+    def test_backward_keeps_only_fp8_copies_of_the_weight(self, prepare, dtype):
+        """At most the rounded weight and its transpose, at a byte a value each."""
+        torch.compiler.reset()
+        plain = nn.Linear(2048, 2048, False, "cuda", dtype).requires_grad_(dtype == torch.float32)
+        layer = prepare(self.convert(copy.deepcopy(plain))[0])
+        x = torch.randn(16, 2048, device="cuda", requires_grad=True)
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            (expected,) = torch.autograd.grad(plain(x).sum(), x)
+            layer(x).sum().backward()  # this allocates the workspaces
+            before, out = torch.cuda.memory_allocated(), layer(x)
+        assert torch.cuda.memory_allocated() - before < 2.1 * plain.weight.numel()
+        assert relative_error(torch.autograd.grad(out.sum(), x)[0], expected) < 0.06
+
     @pytest.mark.hopper
     def test_the_matmul_is_another_kernel_than_bf16s(self):
         plain = nn.Linear(512, 512, bias=False).to("cuda", torch.bfloat16)
@@ -103,6 +120,19 @@ class TestTE(GpuChecks):
             results.append((out, gradients(layer)))
         errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
         assert max(errors) < 0.01, errors
+
+    def test_a_backward_pass_in_high_precision_still_has_its_weight(self, monkeypatch):
+        """NVTE_BACKWARD_OVERRIDE sets this field of every recipe."""
+        from helpers.engines import te_linear
+
+        key = torch.Size([64, 64]), RECIPES["current"], torch.device("cuda", 0)
+        monkeypatch.setattr(
+            te_linear.weightless_linear(*key)[1], "backward_override", "high_precision"
+        )
+        plain, x = nn.Linear(64, 64).cuda(), torch.randn(64, 64, device="cuda", requires_grad=True)
+        layer, _ = self.convert(copy.deepcopy(plain))
+        got, expected = (torch.autograd.grad(each(x), x, x)[0] for each in (layer, plain))
+        assert relative_error(got, expected) < 0.005
 
     @pytest.mark.parametrize("mixed", [False, True])
     def test_nvfp4_hands_te_only_bf16(self, monkeypatch, mixed):
